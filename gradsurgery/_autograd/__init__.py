@@ -1,0 +1,1 @@
+"""Small autograd building blocks. Knows only torch."""
