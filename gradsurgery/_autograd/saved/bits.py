@@ -1,0 +1,83 @@
+"""Small integers and masks, packed several to a byte.
+
+A byte is shared by elements from far-apart parts of a chunk, not by neighbours: every op then runs over
+contiguous memory, which is what torch vectorises. The layout therefore depends on the chunk size, and packed
+bytes must be unpacked on the kind of device that packed them.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+# Chunks bound the temporaries. On a CPU they also stay in cache; an accelerator pays for each launch instead.
+_CPU_CHUNK = 1 << 20
+_ACCELERATOR_CHUNK = 1 << 22
+
+
+def split_chunks(tensor: Tensor, elements_per_item: int = 1) -> tuple[Tensor, ...]:
+    """Consecutive contiguous pieces of a contiguous tensor, of no particular shape; none if it is empty.
+
+    For packed bytes, `elements_per_item` makes the pieces match those of the unpacked tensor.
+    """
+    size = (_CPU_CHUNK if tensor.is_cpu else _ACCELERATOR_CHUNK) // elements_per_item
+    if tensor.numel() > size:
+        return torch.split(tensor.view(-1), size)
+    return (tensor,) if tensor.numel() else ()
+
+
+def pack_codes(codes: Tensor, bits: int) -> Tensor:
+    """Pack flat uint8 `codes` of `bits` bits each, which must fill whole bytes."""
+    while bits < 8:
+        first, second = codes.chunk(2)
+        codes = torch.add(first, second, alpha=1 << bits)
+        bits *= 2
+    return codes
+
+
+def unpack_codes(packed: Tensor, bits: int) -> Tensor:
+    """Undo `pack_codes`. At 8 bits the result is `packed` itself."""
+    width = 8
+    while width > bits:
+        width //= 2
+        halves = packed.new_empty(2 * packed.numel())
+        first, second = halves.chunk(2)
+        torch.bitwise_and(packed, (1 << width) - 1, out=first)
+        torch.bitwise_right_shift(packed, width, out=second)
+        packed = halves
+    return packed
+
+
+def pack_mask(mask: Tensor) -> Tensor:
+    """Pack a contiguous bool tensor at one bit an element."""
+    return _pack_where(mask, lambda chunk: chunk)
+
+
+def pack_positive(tensor: Tensor) -> Tensor:
+    """`pack_mask(~(tensor <= 0))`: NaN counts as positive, as it does in ReLU's backward."""
+    # On a CPU this is twice as fast as a comparison, which is not vectorised when it writes bools.
+    return _pack_where(tensor, lambda chunk: chunk.clamp_min(0).bool())
+
+
+def unpack_mask(packed: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.bool) -> Tensor:
+    """The packed mask as a new contiguous tensor of zeros and ones."""
+    mask = packed.new_empty(tuple(shape), dtype=dtype)
+    # Converting from uint8 is several times faster than from bool, and to bool needs no conversion.
+    target = mask.view(torch.uint8) if dtype == torch.bool else mask
+    for chunk, chunk_bytes in _chunks_with_bytes(target, packed):
+        chunk.copy_(unpack_codes(chunk_bytes, 1)[: chunk.numel()])
+    return mask
+
+
+def _pack_where(tensor: Tensor, condition: Callable[[Tensor], Tensor]) -> Tensor:
+    packed = tensor.new_empty((tensor.numel() + 7) // 8, dtype=torch.uint8)
+    for chunk, chunk_bytes in _chunks_with_bytes(tensor, packed):
+        codes = condition(chunk).view(torch.uint8)
+        if missing := -codes.numel() % 8:
+            codes = torch.cat([codes, codes.new_zeros(missing)])
+        chunk_bytes.copy_(pack_codes(codes, 1))
+    return packed
+
+
+def _chunks_with_bytes(tensor: Tensor, packed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(split_chunks(tensor.view(-1)), split_chunks(packed, elements_per_item=8), strict=True)
