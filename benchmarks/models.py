@@ -1,0 +1,175 @@
+"""The benchmark's models, real data for them that needs no download, and a short training loop."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pydoc_data.topics import topics
+
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+Batch = tuple[Tensor, Tensor]
+
+
+def _run_blocks(blocks: Iterable[nn.Module], x: Tensor, checkpointed: bool) -> Tensor:
+    for block in blocks:
+        x = checkpoint(block, x, use_reentrant=False) if checkpointed else block(x)
+    return x
+
+
+class CausalSelfAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, length, width = x.shape
+        q, k, v = (
+            part.view(batch, length, self.heads, -1).transpose(1, 2) for part in self.qkv(x).split(width, 2)
+        )
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.proj(attended.transpose(1, 2).reshape(batch, length, width))
+
+
+class TransformerBlock(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(width)
+        self.attention = CausalSelfAttention(width, heads)
+        self.norm2 = nn.LayerNorm(width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(self.norm1(x))
+        return x + self.mlp(self.norm2(x))
+
+
+class GPT(nn.Module):
+    """A pre-norm decoder over bytes: tokens (batch, length) to logits (batch, length, vocabulary)."""
+
+    def __init__(
+        self,
+        layers: int = 4,
+        width: int = 256,
+        heads: int = 4,
+        vocabulary: int = 256,
+        length: int = 128,
+        checkpointed: bool = False,
+    ) -> None:
+        super().__init__()
+        self.checkpointed = checkpointed
+        self.token_embedding = nn.Embedding(vocabulary, width)
+        self.position_embedding = nn.Embedding(length, width)
+        self.blocks = nn.ModuleList(TransformerBlock(width, heads) for _ in range(layers))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, vocabulary)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        x = self.token_embedding(tokens) + self.position_embedding(positions)
+        return self.head(self.norm(_run_blocks(self.blocks, x, self.checkpointed)))
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.relu = nn.ReLU(inplace=True)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.downsample = None
+        if stride != 1 or inputs != outputs:
+            self.downsample = nn.Sequential(
+                nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
+            )
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.relu(self.bn1(self.conv1(x)))
+        out = self.bn2(self.conv2(out))
+        out += x if self.downsample is None else self.downsample(x)
+        return self.relu(out)
+
+
+class ResNet18(nn.Module):
+    """Images (batch, 3, height, width) to logits (batch, classes), with torchvision's module names."""
+
+    def __init__(self, classes: int = 10, checkpointed: bool = False) -> None:
+        super().__init__()
+        self.checkpointed = checkpointed
+        self.conv1 = nn.Conv2d(3, 64, 7, stride=2, padding=3, bias=False)
+        self.bn1 = nn.BatchNorm2d(64)
+        self.relu = nn.ReLU(inplace=True)
+        self.maxpool = nn.MaxPool2d(3, stride=2, padding=1)
+        self.layer1 = nn.Sequential(BasicBlock(64, 64), BasicBlock(64, 64))
+        self.layer2 = nn.Sequential(BasicBlock(64, 128, stride=2), BasicBlock(128, 128))
+        self.layer3 = nn.Sequential(BasicBlock(128, 256, stride=2), BasicBlock(256, 256))
+        self.layer4 = nn.Sequential(BasicBlock(256, 512, stride=2), BasicBlock(512, 512))
+        self.avgpool = nn.AdaptiveAvgPool2d(1)
+        self.fc = nn.Linear(512, classes)
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+
+    def _stem(self, images: Tensor) -> Tensor:
+        return self.maxpool(self.relu(self.bn1(self.conv1(images))))
+
+    def forward(self, images: Tensor) -> Tensor:
+        # The stem saves more than any residual block, so checkpointing treats it as one.
+        blocks = [self._stem, *self.layer1, *self.layer2, *self.layer3, *self.layer4]
+        x = _run_blocks(blocks, images, self.checkpointed)
+        return self.fc(self.avgpool(x).flatten(1))
+
+
+def _split(data: Tensor, held_out: bool) -> Tensor:
+    boundary = len(data) * 4 // 5
+    return data[boundary:] if held_out else data[:boundary]
+
+
+def text_batches(batch: int = 8, length: int = 128, seed: int = 0, held_out: bool = False) -> Iterator[Batch]:
+    """Endless (bytes, next bytes) from the language reference that ships with Python."""
+    # Several topics repeat whole paragraphs, which would leak into the held-out part.
+    paragraphs = dict.fromkeys(part for name in sorted(topics) for part in topics[name].split("\n\n"))
+    text = _split(torch.frombuffer(bytearray("\n\n".join(paragraphs).encode()), dtype=torch.uint8), held_out)
+    windows = text.unfold(0, length + 1, 1)
+    generator = torch.Generator().manual_seed(seed)
+    while True:
+        chosen = windows[torch.randint(len(windows), (batch,), generator=generator)].long()
+        yield chosen[:, :-1].contiguous(), chosen[:, 1:].contiguous()
+
+
+def image_batches(batch: int = 32, size: int = 64, seed: int = 0, held_out: bool = False) -> Iterator[Batch]:
+    """Endless (images, labels): scikit-learn's handwritten digits, upscaled to (batch, 3, size, size)."""
+    digits = load_digits()
+    images = _split(torch.tensor(digits.images, dtype=torch.float32), held_out)
+    images = (images[:, None] - digits.images.mean()) / digits.images.std()
+    labels = _split(torch.tensor(digits.target, dtype=torch.int64), held_out)
+    generator = torch.Generator().manual_seed(seed)
+    while True:
+        chosen = torch.randint(len(images), (batch,), generator=generator)
+        yield F.interpolate(images[chosen], size, mode="bilinear").repeat(1, 3, 1, 1), labels[chosen]
+
+
+def loss_of(model: nn.Module, batch: Batch) -> Tensor:
+    """The cross-entropy of either model on one batch."""
+    inputs, targets = batch
+    return F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
+
+
+def train_briefly(
+    model: nn.Module, batches: Iterable[Batch], steps: int = 100, learning_rate: float = 1e-3
+) -> list[float]:
+    """Train in place and return each step's loss. Untrained weights flatter every compressor."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=learning_rate)
+    losses = []
+    for batch in itertools.islice(batches, steps):
+        loss = loss_of(model, batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
