@@ -158,9 +158,7 @@ def test_zeros_of_a_relu_are_exact(dtype, bits):
 def test_scaled_masks_are_nearly_exact_even_for_the_most_extreme_noise(dtype, bits, monkeypatch):
     tensor = (normal((256, GROUP_SIZE)) > 0).to(dtype) * torch.linspace(0.1, 9, 256, dtype=dtype)[:, None]
     for end in (min, max):
-        monkeypatch.setattr(
-            torch.Tensor, "uniform_", lambda self, *ends, generator, end=end: self.fill_(end(ends))
-        )
+        monkeypatch.setattr(torch.Tensor, "uniform_", lambda self, *ends, generator, end=end: self.fill_(end(ends)))
         torch.testing.assert_close(round_trip(tensor, bits), tensor, rtol=2 * torch.finfo(dtype).eps, atol=0)
 
 

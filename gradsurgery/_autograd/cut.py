@@ -1,0 +1,109 @@
+"""Functions that give a tensor another backward without copying it.
+
+Each returns `x.detach()`: the same memory and version counter under a new history. Returning `x` itself
+would forbid a later in-place op, and a hook on `x` would reach its other users too. The price is two
+histories for one memory, which `aliases` watches. Under `torch.compile` they return a clone, which
+the compiler elides.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import Function
+from torch.compiler import is_compiling
+
+from gradsurgery._torch import internals
+
+
+class Cut(Function):
+    """`forward(x)`, or x itself, with `backward` applied to its gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        forward: Callable[[Tensor], Tensor] | None,
+        backward: Callable[[Tensor], Tensor | None],
+    ) -> Tensor:
+        ctx.change = backward
+        if forward is not None:
+            return forward(x)
+        return x.clone() if is_compiling() else x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+        return ctx.change(grad), None, None
+
+
+class Graft(Function):
+    """The value of `target`, which must be detached, on the history of `source`."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, target: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.change = backward
+        return target.clone() if is_compiling() else target.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.change(grad), None, None
+
+
+class Fan(Function):
+    """Several names for x, whose gradients `backward` gets apart. One that is not used gives None."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, count: int, backward: Callable[..., Tensor | None]) -> tuple[Tensor, ...]:
+        ctx.change = backward
+        ctx.set_materialize_grads(False)
+        return tuple(x.detach() for _ in range(count))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None, None]:
+        return ctx.change(*grads), None, None
+
+
+class _Rebase(Function):
+    @staticmethod
+    def forward(ctx: Any, stale: Tensor, current: Tensor) -> Tensor:
+        ctx.mark_dirty(stale)
+        return stale
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        # Zeros, because behind a view None would drop the gradient of the rest of its base.
+        return grad.new_zeros(()).expand(grad.shape), grad
+
+
+def _applier(function: type[Function]) -> Callable[..., Tensor]:
+    unchecked = internals.unchecked_apply(function)
+
+    def apply(*args: Any) -> Tensor:
+        if is_compiling() or internals.under_torch_func():
+            return function.apply(*args)
+        return unchecked(*args)
+
+    return apply
+
+
+cut = _applier(Cut)
+graft = _applier(Graft)
+
+
+def placeholder(x: Tensor) -> Tensor:
+    """The shape of `x` without its memory, for a value that is never read."""
+    return x.clone() if is_compiling() else x.new_empty_strided(x.shape, (0,) * x.dim())
+
+
+def history_of(x: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
+    """The present history of `x` without its memory. Later in-place ops on `x` do not reach it."""
+    return cut(x, placeholder, backward)
+
+
+def rebase(stale: Tensor, current: Tensor) -> None:
+    """Give `stale` the history of `current`, which has the same elements in the same memory."""
+    # No element changes, so tensors that were saved from this memory stay valid.
+    with internals.keeping_version(stale):
+        _Rebase.apply(stale, current)
+    # A view derives its history again when it sees a new version. Let it see the restored one now.
+    _ = stale.grad_fn

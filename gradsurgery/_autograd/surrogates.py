@@ -1,0 +1,92 @@
+"""The built-in `through` functions of `transfer`. Only their derivatives matter, never their values."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import Function
+
+from gradsurgery._autograd.cut import placeholder
+from gradsurgery._errors import Misfit
+
+
+class _Slope(Function):
+    """Saves x and computes nothing until backward. Its value is a placeholder without memory."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, derive: Callable[..., Tensor], *args: Any) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.derive, ctx.args = derive, args
+        return placeholder(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.derive(grad, *ctx.saved_tensors, *ctx.args), None, *[None for _ in ctx.args]
+
+
+def _clip(grad: Tensor, x: Tensor, low: float, high: float) -> Tensor:
+    return torch.where((x >= low) & (x <= high), grad, 0)
+
+
+def _fast_sigmoid(grad: Tensor, x: Tensor, slope: float) -> Tensor:
+    return grad / (1 + slope * _wide(x).abs()) ** 2
+
+
+def _atan(grad: Tensor, x: Tensor, alpha: float) -> Tensor:
+    return grad * (alpha / 2) / (1 + (math.pi * alpha / 2 * _wide(x)) ** 2)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def clip(x: Tensor, min: float = -1.0, max: float = 1.0) -> Tensor:
+    return _Slope.apply(x, _clip, min, max)
+
+
+def fast_sigmoid(x: Tensor, slope: float = 25.0) -> Tensor:
+    return _Slope.apply(x, _fast_sigmoid, slope)
+
+
+def atan(x: Tensor, alpha: float = 2.0) -> Tensor:
+    return _Slope.apply(x, _atan, alpha)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return x.sigmoid()
+
+
+def tanh(x: Tensor) -> Tensor:
+    return x.tanh()
+
+
+def silu(x: Tensor) -> Tensor:
+    return F.silu(x)
+
+
+def gelu(x: Tensor) -> Tensor:
+    return F.gelu(x)
+
+
+def rotation(source: Tensor, target: Tensor, dim: int | None = None) -> Tensor:
+    """Turn and stretch each source vector onto its target, with the turn and the stretch held constant.
+
+    The rotation trick of Fifty et al., "Restructuring Vector Quantization with the Rotation Trick".
+    """
+    if dim is None and source.dim() > 3:
+        raise Misfit(
+            f"`rotation` cannot tell which of {source.dim()} dimensions holds the vectors. "
+            "Name it, as in `args: {dim: 1}` for the channels of images."
+        )
+    dim = -1 if dim is None else dim
+    if not -source.dim() <= dim < source.dim():
+        raise Misfit(f"`rotation` has dim {dim}, but the tensor has {source.dim()} dimensions. Correct `args`.")
+    x, fixed, goal = _wide(source), _wide(source.detach()), _wide(target.detach())
+    lengths = [vector.norm(dim=dim, keepdim=True) for vector in (fixed, goal)]
+    start, end = fixed / lengths[0].clamp(min=1e-6), goal / lengths[1].clamp(min=1e-6)
+    mirror = F.normalize(start + end, dim=dim, eps=1e-6)
+    turned = x - 2 * mirror * (mirror * x).sum(dim, keepdim=True) + 2 * end * (start * x).sum(dim, keepdim=True)
+    return turned * (lengths[1] / lengths[0].clamp(min=1e-6))

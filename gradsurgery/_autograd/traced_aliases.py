@@ -1,0 +1,88 @@
+"""What `aliases` does in eager mode, done once while the compiler traces.
+
+In a compiled graph a cut is a clone, so an in-place op on one side would not reach the other at all. These
+functions are put into the graph whole. They run on the compiler's stand-in tensors, which have real
+histories and versions, and leave nothing behind at run time but a needed copy.
+"""
+
+import functools
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from gradsurgery._autograd.aliases import edits_since, stale_read
+from gradsurgery._torch import internals
+from gradsurgery._torch.internals import Node, base_of, sequence_number, version
+
+_FAMILY = "_gradsurgery_family"
+
+
+@dataclass
+class _Member:
+    tensor: Tensor
+    node: Node = None
+    output: int = 0
+    version: int = 0
+    stale: list[tuple[Node, int, int]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        self.node, self.output, self.version = (
+            self.tensor.grad_fn,
+            self.tensor.output_nr,
+            version(self.tensor),
+        )
+
+
+def link(old: Tensor, new: Tensor, label: str) -> None:
+    if not internals.is_traced(new):  # A debugging backend runs this on real tensors, which must not be held.
+        return
+    base = base_of(old)
+    family = getattr(base, _FAMILY, None) or [_Member(base)]
+    _review(family)
+    family.append(_Member(new))
+    for tensor in (base, new):
+        setattr(tensor, _FAMILY, family)
+        if tensor.grad_fn is not None:
+            tensor.grad_fn.register_prehook(functools.partial(_check, family, label))
+
+
+def write_back(old: Tensor, new: Tensor) -> None:
+    if version(new) == 0:
+        return
+    family = getattr(new, _FAMILY, [])
+    _review(family)
+    old.copy_(new)
+    for member in family:
+        if member.tensor is base_of(old):
+            member.stale.clear()
+            member.catch_up()
+
+
+def _review(family: list[_Member]) -> None:
+    for member in family:
+        changes = version(member.tensor) - member.version
+        edits = edits_since(member.node, member.tensor, changes)
+        for other in family:
+            if edits and other is not member and other.node is not None:
+                other.stale.append((other.node, other.output, sequence_number(edits[-1]) + 1))
+    for member in family:
+        member.catch_up()
+
+
+def _check(family: list[_Member], label: str, grads: object) -> None:
+    _review(family)
+    stale = [mark for member in family for mark in member.stale]
+    for reader in internals.nodes_of_this_backward() if stale else ():
+        for node, output, since in stale:
+            if (node, output) in reader.next_functions and sequence_number(reader) >= since:
+                raise stale_read(label, reader)
+
+
+@functools.cache
+def register() -> None:
+    """Imports the compiler, so it waits until rules are attached."""
+    torch.compiler.allow_in_graph([link, write_back])

@@ -1,0 +1,1 @@
+"""What every layer needs from torch: its private names, norms and shards."""

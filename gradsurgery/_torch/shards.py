@@ -1,0 +1,65 @@
+"""One rank's part of a tensor that may be sharded (a DTensor)."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsurgery._torch import internals
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Any) -> Tensor:
+    """The elements that this rank holds, sharing their memory."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor
+
+
+def offset(tensor: Tensor, dim: int) -> int:
+    return internals.shard_offsets(tensor)[dim] if is_sharded(tensor) else 0
+
+
+def shard_count(tensor: Any) -> int:
+    """Into how many different parts the tensor is cut. Replicas of a part count once."""
+    if not is_sharded(tensor):
+        return 1
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())
+
+
+def layout(tensor: Any) -> object:
+    """Equal for tensors that are cut across the same ranks."""
+    return (tensor.device_mesh, tuple(one.is_replicate() for one in tensor.placements)) if is_sharded(tensor) else None
+
+
+def whole(tensor: Any) -> Tensor:
+    """All elements, on every rank. A collective for a sharded tensor."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def summed(value: Tensor, like: Any) -> Tensor:
+    """The sum of each shard's `value`, on every rank. A collective if `like` is sharded."""
+    if is_sharded(like):
+        value = value.clone()
+        for dim, placement in enumerate(like.placements):
+            if not placement.is_replicate():
+                torch.distributed.all_reduce(value, group=like.device_mesh.get_group(dim))
+    return value
+
+
+def assign(target: Any, values: Tensor) -> None:
+    """Write the whole `values` into `target`, which may be sharded or sparse."""
+    if is_sharded(target):
+        part = local(target)
+        for dim, (first, length) in enumerate(zip(internals.shard_offsets(target), part.shape, strict=True)):
+            values = values.narrow(dim, first if length else 0, length)
+        part.copy_(values)
+    elif target.is_sparse:
+        target.copy_(
+            values.to(target.dtype) if values.is_sparse else values.to(target.dtype).to_sparse(target.sparse_dim())
+        )
+    elif values is not target:
+        target.copy_(values)
