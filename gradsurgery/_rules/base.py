@@ -1,0 +1,232 @@
+"""What all kinds share: where a rule acts, when, and the ways in which it can act."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, ClassVar, Protocol
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from gradsurgery._errors import Misfit, listed
+from gradsurgery._rules.fields import Flag, Keys, Name, Names, SomeNames, StepCount
+from gradsurgery._rules.part import Part
+from gradsurgery._rules.schedule import Schedule, in_steps
+
+SITES = ("parameter", "input", "output", "module")
+
+
+class Place(Keys):
+    """A site and its narrowings."""
+
+    parameter: SomeNames | None = None
+    """Patterns of parameters, or of modules whose parameters are meant. Acts when their optimizer steps."""
+    input: SomeNames | None = None
+    """Patterns of modules. Acts on what they receive, and only on the gradient that flows back through them."""
+    output: SomeNames | None = None
+    """Patterns of modules. Acts on what they return."""
+    module: SomeNames | None = None
+    """Patterns of modules. Acts on their whole call."""
+    exclude: Names = ()
+    """Patterns to leave out, with all below them."""
+    types: SomeNames | None = Field(None, alias="type")
+    """Only modules of these classes, base classes included. For `parameter`, the owning module's class."""
+    pick: SomeNames | None = None
+    """An argument's position or name, or an output's index, key or field. Dots go deeper, `*` is any."""
+    method: Name | None = None
+    """A method or callable attribute that stands in for the module's call."""
+    op: Name | None = None
+    """A torch function. Each call of it inside the module stands in for the module's call."""
+
+    @property
+    def site(self) -> str | None:
+        return next((site for site in SITES if getattr(self, site) is not None), None)
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        return () if self.site is None else getattr(self, self.site)
+
+
+class Run(Protocol):
+    """What an attached rule knows of the run. Rules hold no tensors: those live here."""
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def batch(self) -> Any: ...
+
+    @property
+    def measuring(self) -> bool: ...
+
+    @property
+    def has_loss_scaler(self) -> bool: ...
+
+    def number(self, key: str) -> float | Tensor:
+        """The present value of a key that may hold a schedule. A tensor only under `torch.compile`."""
+
+    def state(self, site: str) -> dict[str, Any]:
+        """Kept in checkpoints, and across edits that leave the rule unchanged."""
+
+    def seed(self, site: str, seed: int, *, per_rank: bool) -> int:
+        """A seed for this step, site and call. A resumed run gets the same one without any saved state."""
+
+    def report(self, tag: str, value: Tensor) -> None:
+        """Add a value to one of the rule's `tags`."""
+
+
+class Rule(Place):
+    sites: ClassVar[tuple[str, ...]] = ()
+    picks_on_module: ClassVar[bool] = False
+    counts_nested_once: ClassVar[bool] = False
+
+    kind: str
+    """What the rule does."""
+    enabled: Flag = True
+    """With false, the rule is as if absent."""
+    from_step: StepCount = 0
+    """The first step on which the rule holds: a step, or a percentage of the run."""
+    until_step: StepCount | None = None
+    """The first step on which it no longer holds."""
+
+    @classmethod
+    def check_keys(cls, keys: Collection[str]) -> Iterator[Misfit]:
+        """Problems that show in which keys are given, whatever their values."""
+        sites = [site for site in SITES if site in keys]
+        choices = listed(cls.sites)
+        if not sites:
+            yield Misfit(f"it does not say where to act. Add one of the keys {choices}.")
+        for site in sites:
+            if site not in cls.sites:
+                yield Misfit(f"this kind has no site {site!r}. Use {choices}.", site)
+        if len(sites) > 1:
+            yield Misfit(f"it has the sites {listed(sites)}. Keep one, and give each other its own rule.", sites[1])
+        if sites == ["parameter"]:
+            for key in ("pick", "method", "op"):
+                if key in keys:
+                    yield Misfit(f"{key!r} narrows calls, and means nothing for 'parameter'. Remove it.", key)
+        if sites == ["module"] and "pick" in keys and not cls.picks_on_module:
+            yield Misfit("'pick' means nothing for the whole call of a module. Remove it.", "pick")
+
+    def check(self) -> Iterator[Misfit]:
+        """Problems among values that are each valid."""
+        if type(self.from_step) is type(self.until_step) and self.is_empty_window(100):
+            yield Misfit("'until_step' is not after 'from_step', so the rule would never hold. Raise it.", "until_step")
+
+    def effect(self) -> str:
+        """What the rule does at its sites, in words."""
+        raise NotImplementedError
+
+    def check_parameter(self, parameter: Tensor) -> None:
+        """Raise a Misfit if the rule does not fit this parameter's shape."""
+        if self.part is not None:
+            self.part.runs(tuple(parameter.shape))
+
+    def check_module(self, module: torch.nn.Module) -> Iterator[Misfit]:
+        """What a matched module lacks. Each message continues its name."""
+        return iter(())
+
+    def partners(self) -> dict[str, Place]:
+        """Calls that the rule names apart from its site, by their key."""
+        return {}
+
+    def check_partners(self, key: str, names: list[str]) -> Iterator[Misfit]:
+        return iter(())
+
+    def tags(self, partners: list[str]) -> dict[str, str]:
+        """What is logged below `rules/<rule>/`, and how a step's values join: the name of a gauge."""
+        return {"before": "norm", "after": "norm"}
+
+    def advice(self, optimizer: torch.optim.Optimizer) -> str | None:
+        """Why the rule will not do, under this optimizer, what it seems to."""
+        return None
+
+    @property
+    def changes_values(self) -> bool:
+        return False
+
+    @property
+    def keeps_state(self) -> bool:
+        return False
+
+    @property
+    def part(self) -> Part | None:
+        return getattr(self, "slice", None)
+
+    @property
+    def schedules(self) -> dict[str, Schedule]:
+        return {key: value for key, value in self if isinstance(value, Schedule)}
+
+    @property
+    def percentages(self) -> list[tuple[str, ...]]:
+        """The keys that need the length of the run."""
+        counts: dict[tuple[str, ...], object] = {
+            ("from_step",): self.from_step,
+            ("until_step",): self.until_step,
+        }
+        counts |= {(key, "over"): schedule.over for key, schedule in self.schedules.items()}
+        return [path for path, count in counts.items() if isinstance(count, str)]
+
+    def window(self, total_steps: int | None) -> tuple[float, float]:
+        end = torch.inf if self.until_step is None else in_steps(self.until_step, total_steps)
+        return in_steps(self.from_step, total_steps), end
+
+    def is_empty_window(self, total_steps: int | None) -> bool:
+        start, end = self.window(total_steps)
+        return start >= end
+
+
+class Gradient(Protocol):
+    """A gradient that has arrived at a site."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def value(self) -> Tensor:
+        """The tensor whose gradient it is. For an activation, kept only if the rule `needs_value`."""
+
+
+class GradientRule(Rule):
+    """Changes the gradient of parameters, inputs or outputs."""
+
+    sites: ClassVar[tuple[str, ...]] = ("parameter", "input", "output")
+    linear: ClassVar[bool] = False  # Commutes with the loss scale, and can be traced by the compiler.
+
+    @property
+    def needs_value(self) -> bool:
+        return False
+
+    def change_value(self, x: Tensor) -> Tensor:
+        return x
+
+    def change(self, grad: Tensor, site: Gradient, run: Run) -> Tensor:
+        """The new gradient of an activation. `grad` is shared with other nodes, so it must stay as it is."""
+        raise NotImplementedError
+
+    def change_parameters(self, parameters: Mapping[str, Tensor], run: Run) -> None:
+        """Change `.grad` of these parameters, each of which has one."""
+        raise NotImplementedError
+
+
+class UpdateRule(Rule):
+    """Changes what the optimizer does to parameters."""
+
+    sites: ClassVar[tuple[str, ...]] = ("parameter",)
+    has_last_word: ClassVar[bool] = False  # Acts after all other update rules.
+
+    slice: Part | None = None
+    """Only this part of each parameter."""
+
+    def watches(self, parameter: Tensor, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether the parameter, or its slice, must be copied before this step."""
+        raise NotImplementedError
+
+    def revised(self, before: Tensor, after: Tensor, run: Run) -> Tensor:
+        """The values to keep, given those before and after the optimizer's step."""
+        raise NotImplementedError
+
+
+def may_move(parameter: Tensor, optimizer: torch.optim.Optimizer) -> bool:
+    """Most of torch's optimizers skip a parameter that has no gradient. Of others that is not known."""
+    skips = type(optimizer).__module__.startswith("torch.optim.") and not isinstance(optimizer, torch.optim.LBFGS)
+    return parameter.grad is not None or not skips

@@ -1,0 +1,58 @@
+"""The kinds whose `with` or `through` names something to call, with `args`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from gradsurgery._errors import Misfit, RuleError, suggest
+from gradsurgery._rules.base import Rule
+from gradsurgery._rules.fields import Keys
+from gradsurgery._rules.references import Reference
+from gradsurgery._torch import internals
+
+
+class CallingRule(Rule):
+    built_ins: ClassVar[Mapping[str, type[Keys] | None]] = {}  # The form of each one's `args`, if it is known.
+
+    callee: Reference
+    args: dict[str, Any] = Field(default_factory=dict, validate_default=True)
+    """Keyword arguments for what `with` or `through` names."""
+
+    @field_validator("args")
+    @classmethod
+    def _fit_the_built_in(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        form = cls.built_ins.get(str(info.data.get("callee")))
+        if form is None:
+            return args
+        for key in args:
+            if key not in form.model_fields:
+                hint = suggest(key, form.model_fields) if form.model_fields else "It takes none."
+                raise ValueError(f"has {key!r}, which {str(info.data['callee'])!r} does not take. {hint}")
+        return form.model_validate(args).model_dump(exclude_unset=True)
+
+    def check(self) -> Iterator[Misfit]:
+        yield from super().check()
+        if self.enabled and not self.callee.is_built_in:
+            try:
+                self.check_own()
+            except Misfit as misfit:
+                yield Misfit(str(misfit), *(misfit.path or [type(self).model_fields["callee"].alias or ""]))
+
+    def check_own(self) -> None:
+        """Raise a Misfit if the user's object cannot serve this kind."""
+
+    def call_own(self, *leading: Any) -> Any:
+        try:
+            return self.callee.target(*leading, **self.args)
+        except (Misfit, RuleError):
+            raise
+        except Exception as error:
+            if internals.is_checkpoint_signal(error):
+                raise
+            raise Misfit(f"{self.callee} raised {type(error).__name__}: {error}") from error
+
+    @property
+    def call_in_words(self) -> str:
+        given = ", ".join(f"{key}={value!r}" for key, value in self.args.items())
+        return f"{self.callee}({given})" if given else str(self.callee)

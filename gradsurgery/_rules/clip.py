@@ -1,0 +1,162 @@
+"""`clip`: limits a gradient by its norm, its elements, its weights, or its own past."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Annotated, Literal
+
+import torch
+from pydantic import field_validator
+from torch import Tensor
+
+from gradsurgery._errors import Misfit, listed
+from gradsurgery._rules.base import Gradient, GradientRule, Run
+from gradsurgery._rules.fields import AnyCase, Integer, Number, Positive
+from gradsurgery._rules.percentile import add_and_find
+from gradsurgery._rules.schedule import VaryingPositive
+from gradsurgery._torch import internals, norms, shards
+
+_LIMITS = ("norm", "value", "adaptive", "percentile")
+_SMALLEST_WEIGHT_NORM = 1e-3
+
+
+class Clip(GradientRule):
+    """Limits a gradient. One that is not finite passes untouched."""
+
+    norm: VaryingPositive | None = None
+    """The largest L2 norm: joint over the chosen parameters, or of an activation in one call."""
+    value: VaryingPositive | None = None
+    """The largest size of each element."""
+    adaptive: Positive | None = None
+    """For parameters: the largest norm of each slice along `dim`, as a multiple of the weight slice's."""
+    dim: Integer = 0
+    """The dimension that counts the slices for `adaptive`."""
+    percentile: Number | None = None
+    """For parameters: the joint norm is at most this percentile (0 to 100) of all joint norms so far."""
+    nonfinite: Annotated[Literal["keep", "zero"], AnyCase] = "keep"
+    """With `zero`, elements that are not finite become 0 first, unless the run has a loss scaler."""
+
+    @field_validator("percentile")
+    @classmethod
+    def _is_percentile(cls, percentile: float | None) -> float | None:
+        if percentile is not None and not 0 <= percentile <= 100:
+            raise ValueError(f"must lie between 0 and 100, not {percentile:g}.")
+        return percentile
+
+    @classmethod
+    def check_keys(cls, keys: Collection[str]) -> Iterator[Misfit]:
+        yield from super().check_keys(keys)
+        limits = [key for key in _LIMITS if key in keys]
+        if not limits:
+            yield Misfit(f"it has no limit. Add one of {listed(_LIMITS)}.")
+        elif len(limits) > 1:
+            yield Misfit(f"it has the limits {listed(limits)}. Keep one, and give each other its own rule.", limits[1])
+        elif limits[0] in ("adaptive", "percentile") and ("input" in keys or "output" in keys):
+            yield Misfit(f"{limits[0]!r} is for parameters only. On an activation, use 'norm' or 'value'.", limits[0])
+        if "dim" in keys and "adaptive" not in keys:
+            yield Misfit("'dim' belongs to 'adaptive'. Remove it.", "dim")
+
+    def check_parameter(self, parameter: Tensor) -> None:
+        if self.adaptive is not None and parameter.dim() > 1 and not -parameter.dim() <= self.dim < parameter.dim():
+            raise Misfit(
+                f"'dim' is {self.dim}, but the shape is {tuple(parameter.shape)}. Choose one of its dimensions.", "dim"
+            )
+
+    @property
+    def keeps_state(self) -> bool:
+        return self.percentile is not None
+
+    def tags(self, partners: list[str]) -> dict[str, str]:
+        return super().tags(partners) | {"max_norm": "max", "clipped_share": "mean"}
+
+    def effect(self) -> str:
+        zeroes = "zeroes elements that are not finite, and " if self.nonfinite == "zero" else ""
+        if self.value is not None:
+            return f"{zeroes}limits each element of the gradient to {self.value:g}"
+        if self.adaptive is not None:
+            return f"{zeroes}limits the gradient of each slice to {self.adaptive:g} times the norm of its weights"
+        limit = f"{self.norm:g}" if self.norm is not None else f"percentile {self.percentile:g} of its past norms"
+        return f"{zeroes}limits the {'joint ' if self.site == 'parameter' else ''}norm of the gradient to {limit}"
+
+    def change(self, grad: Tensor, site: Gradient, run: Run) -> Tensor:
+        if self._zeroes(run):
+            grad = grad.nan_to_num(0, 0, 0)
+        size = norms.norm(grad.detach())
+        if self.value is None:
+            factor = _factor(size, run.number("norm"))
+            self._report(run, size, factor < 1)
+            return (grad.to(torch.promote_types(grad.dtype, size.dtype)) * factor).to(grad.dtype)
+        limit, finite = float(run.number("value")), grad.isfinite().all()
+        if run.measuring:
+            self._report(run, size, (grad.abs() > limit).any() & finite)
+        return torch.where(finite, grad.clamp(-limit, limit), grad)
+
+    def change_parameters(self, parameters: Mapping[str, Tensor], run: Run) -> None:
+        grads = [_coalesced(parameter) for parameter in parameters.values()]
+        elements = [norms.elements(grad) for grad in grads]
+        if self._zeroes(run):
+            for one in elements:
+                one.nan_to_num_(0, 0, 0)
+        size = norms.joint_norm(grads)
+        if self.value is not None:
+            clipped = self._by_value(grads, float(run.number("value")), size.isfinite(), run)
+        elif self.adaptive is not None:
+            flags = [
+                self._adaptively(one, self.adaptive, size.isfinite()).to(size.device) for one in parameters.values()
+            ]
+            clipped = torch.stack(flags).any()
+        else:
+            limit = (
+                run.number("norm")
+                if self.percentile is None
+                else add_and_find(run.state(""), float(size), self.percentile)
+            )
+            factor = _factor(size, limit)
+            internals.multiply_each(elements, factor)
+            clipped = factor < 1
+        self._report(run, size, clipped)
+
+    def _zeroes(self, run: Run) -> bool:
+        return self.nonfinite == "zero" and not run.has_loss_scaler  # A scaler must see the overflow.
+
+    def _report(self, run: Run, size: Tensor, clipped: Tensor) -> None:
+        run.report("max_norm", size)
+        run.report("clipped_share", clipped)
+
+    def _by_value(self, grads: list[Tensor], limit: float, finite: Tensor, run: Run) -> Tensor:
+        bound = torch.where(finite, finite.new_full((), limit, dtype=norms.widest(finite.device)), torch.inf)
+        over = torch.zeros_like(finite)
+        for one in map(norms.elements, grads):
+            if run.measuring:
+                over |= (one.abs() > limit).any().to(over.device)
+            one.clamp_(-bound.to(one.device), bound.to(one.device))
+        if run.measuring:
+            over = shards.summed(over.int(), max(grads, key=shards.shard_count)) > 0
+        return over & finite
+
+    def _adaptively(self, parameter: Tensor, ratio: float, finite: Tensor) -> Tensor:
+        """Adaptive gradient clipping, of Brock et al., "High-Performance Large-Scale Image Recognition"."""
+        self.check_parameter(parameter)
+        assert parameter.grad is not None
+        grad = shards.whole(parameter.grad)
+        sizes, weights = (self._slice_norms(one) for one in (grad.to_dense(), shards.whole(parameter.detach())))
+        factor = torch.where(
+            finite.to(grad.device), _factor(sizes, ratio * weights.clamp(min=_SMALLEST_WEIGHT_NORM)), 1
+        )
+        shards.assign(parameter.grad, grad * factor.expand(grad.shape))
+        return (factor < 1).any()
+
+    def _slice_norms(self, tensor: Tensor) -> Tensor:
+        across = [dim for dim in range(tensor.dim()) if dim != self.dim % tensor.dim()] if tensor.dim() > 1 else None
+        wide = torch.promote_types(tensor.dtype, torch.float32)
+        return torch.linalg.vector_norm(tensor, dim=across, keepdim=True, dtype=wide)
+
+
+def _factor(size: Tensor, limit: float | Tensor) -> Tensor:
+    return torch.where(size.isfinite() & (size > limit), limit / size, 1)
+
+
+def _coalesced(parameter: Tensor) -> Tensor:
+    """A sparse gradient may hold one element in several parts."""
+    assert parameter.grad is not None
+    if parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.coalesce()
+    return parameter.grad

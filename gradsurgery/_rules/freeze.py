@@ -1,0 +1,31 @@
+"""`freeze`: values stay bit-identical, in spite of weight decay and momentum."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from gradsurgery._rules.base import GradientRule, Run, UpdateRule, may_move
+
+
+class Freeze(UpdateRule, GradientRule):
+    """Holds parameters, or slices of them, exactly as they are. Saves no backward work."""
+
+    linear = True
+    has_last_word = True
+
+    def effect(self) -> str:
+        return "holds the values as they are"
+
+    def change_parameters(self, parameters: Mapping[str, Tensor], run: Run) -> None:
+        for parameter in parameters.values():
+            if self.slice is None:
+                parameter.grad = None  # Zeros would enter Adam's averages, and skew it when the parameter thaws.
+            elif parameter.grad is not None:
+                self.slice.change_in_place(parameter.grad, torch.zeros_like)
+
+    def watches(self, parameter: Tensor, optimizer: torch.optim.Optimizer) -> bool:
+        return may_move(parameter, optimizer)
+
+    def revised(self, before: Tensor, after: Tensor, run: Run) -> Tensor:
+        return before

@@ -1,0 +1,107 @@
+"""`function`: the call is replaced by an `autograd.Function` or a `custom_gradient`."""
+
+import inspect
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Annotated, Any
+
+from pydantic import Field
+from torch import Tensor, nn
+from torch.autograd import Function
+
+from gradsurgery._autograd.arguments import Args, Kwargs, Signature
+from gradsurgery._autograd.containers import tensors_in
+from gradsurgery._autograd.custom import CustomGradient
+from gradsurgery._errors import Misfit, suggest
+from gradsurgery._rules.callers import CallingRule
+from gradsurgery._rules.fields import Names
+from gradsurgery._rules.references import Named, names_one_of, reference_to
+
+
+class SwapFunction(CallingRule):
+    """Replaces a call by a function with a backward of its own."""
+
+    sites = ("module",)
+
+    callee: Annotated[Named, reference_to(()), names_one_of(())] = Field(alias="with")
+    """An `autograd.Function` or a `custom_gradient`, as `package.module:name`."""
+    parameters: Names = ()
+    """The module's parameters or buffers to pass after the call's arguments."""
+
+    @property
+    def changes_values(self) -> bool:
+        return True
+
+    @cached_property
+    def signature(self) -> Signature:
+        target = self.callee.target
+        if isinstance(target, CustomGradient):
+            return target.signature
+        return Signature.of(target.forward, skip=target.setup_context is Function.setup_context)
+
+    def check_own(self) -> None:
+        target = self.callee.target
+        if isinstance(target, CustomGradient):
+            if target.registered_backward is None:
+                raise Misfit(f"{self.callee} has no backward. Define one under `@{target.name}.backward`.")
+        elif not (inspect.isclass(target) and issubclass(target, Function)):
+            raise Misfit(
+                f"{self.callee} is neither a subclass of `torch.autograd.Function` nor a `custom_gradient`. "
+                "Name the class itself, or decorate your function with `@custom_gradient`."
+            )
+        elif target.backward is Function.backward and target.vjp is Function.vjp:
+            raise Misfit(f"{self.callee} has no backward. Add a static method `backward(ctx, grad)`.")
+        takes_keywords = isinstance(target, CustomGradient) and self.signature.open_ended
+        for key in self.args:
+            if key not in self.signature.names and not takes_keywords:
+                hint = suggest(key, self.signature.names)
+                raise Misfit(f"the forward of {self.callee} has no argument {key!r}. {hint}", "args", key)
+
+    def check_module(self, module: nn.Module) -> Iterator[Misfit]:
+        for name in self.parameters:
+            path, _, last = name.rpartition(".")
+            try:
+                owner = module.get_submodule(path)
+                # A parametrised weight is a property, and reading it can move state, as spectral norm does.
+                is_property = isinstance(getattr(type(owner), last, None), property)
+                found = is_property or isinstance(getattr(owner, last), Tensor | None)
+            except AttributeError:
+                found = False
+            if not found:
+                known = [key for key, _ in (*module.named_parameters(), *module.named_buffers())]
+                yield Misfit(
+                    f"has no parameter {name!r}. {suggest(name, known) if known else 'It has none.'}", "parameters"
+                )
+
+    def effect(self) -> str:
+        passed = f", which also gets {', '.join(self.parameters)}" if self.parameters else ""
+        return f"replaces the call by {self.call_in_words}{passed}"
+
+    def call(self, args: Args, kwargs: Kwargs, parameters: Args) -> Any:
+        """`args` are the call's own arguments, and `kwargs` those that have no position."""
+        target, signature = self.callee.target, self.signature
+        inputs, options = args + parameters, {**kwargs, **self.args}
+        self._check_call(len(args), len(inputs), options)
+        if isinstance(target, CustomGradient):
+            return target(*inputs, **options)
+        inputs, options = signature.positioned(inputs, options)
+        if options:
+            raise Misfit(f"a Function takes no keywords, so make {next(iter(options))!r} positional in {self.callee}.")
+        if any(len(path) > 1 and tensor.requires_grad for path, tensor in tensors_in(inputs)):
+            raise Misfit(
+                "the call has a container of tensors, and a Function gives those no gradient. "
+                "Put the rule on a module or method that receives them one by one."
+            )
+        return target.apply(*inputs)
+
+    def _check_call(self, from_call: int, count: int, options: Kwargs) -> None:
+        signature = self.signature
+        later = signature.names[min(count, signature.positional) :]
+        missing = [name for name in later if name not in (*options, *signature.defaults, "needs_grad")]
+        unknown = [name for name in options if name not in later]
+        if missing or (not signature.open_ended and (unknown or count > signature.positional)):
+            raise Misfit(
+                f"the forward of {self.callee} takes ({', '.join(signature.names)}), but gets {from_call} "
+                f"argument(s) from the call, {count - from_call} from `parameters`, and the keywords "
+                f"{list(options)}. Make its signature, `parameters` and `args` agree."
+            )

@@ -1,0 +1,113 @@
+"""`slice`: part of a tensor along one dimension."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from pydantic import model_validator
+from torch import Tensor
+
+from gradsurgery._errors import Misfit
+from gradsurgery._rules.fields import Flag, Integer, Keys
+from gradsurgery._torch import shards
+
+
+class Part(Keys):
+    """Part of a tensor: a range or a list of positions along one dimension."""
+
+    dim: Integer = 0
+    """The dimension. Negative counts from the last."""
+    start: Integer | None = None
+    """The first position. Negative counts from the end."""
+    stop: Integer | None = None
+    """The position after the last. Negative counts from the end."""
+    indices: tuple[Integer, ...] | None = None
+    """Single positions, in place of `start` and `stop`."""
+    invert: Flag = False
+    """Take all other positions."""
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> "Part":
+        if (self.indices is None) == (self.start is None and self.stop is None):
+            raise ValueError("needs either `indices`, or `start` and `stop` (one of the two may be left out).")
+        start, stop = self.start or 0, self.stop
+        if self.indices == () or (stop is not None and (start < 0) == (stop < 0) and start >= stop):
+            raise ValueError("is empty. Give at least one position; `stop` is exclusive.")
+        return self
+
+    def __str__(self) -> str:
+        ends = ":".join("" if end is None else str(end) for end in (self.start, self.stop))
+        chosen = f"[{ends}]" if self.indices is None else str(list(self.indices))
+        return f"{'all but ' if self.invert else ''}{chosen} of dimension {self.dim}"
+
+    def runs(self, shape: tuple[int, ...]) -> list[tuple[int, int]]:
+        """The chosen positions, as rising (start, stop) pairs."""
+        if not -len(shape) <= self.dim < len(shape):
+            raise Misfit(
+                f"`slice` has dim {self.dim}, but the shape is {tuple(shape)}. Choose one of its dimensions.", "slice"
+            )
+        size = shape[self.dim]
+        if self.indices is None:
+            ends = [self.start or 0, size if self.stop is None else self.stop]
+            outside = [end for end in ends if not -size <= end <= size]
+            pairs = [(ends[0] + size * (ends[0] < 0), ends[1] + size * (ends[1] < 0))]
+        else:
+            outside = [index for index in self.indices if not -size <= index < size]
+            pairs = [] if outside else [(at, at + 1) for at in sorted({index % size for index in self.indices})]
+        if outside:
+            raise Misfit(
+                f"`slice` is out of range: {outside[0]} lies outside dimension {self.dim} of {tuple(shape)}.", "slice"
+            )
+        if self.invert and pairs[0][0] < pairs[0][1]:
+            pairs = list(zip([0] + [stop for _, stop in pairs], [start for start, _ in pairs] + [size], strict=True))
+        pairs = [(start, stop) for start, stop in pairs if start < stop]
+        if not pairs:
+            raise Misfit(
+                f"`slice` is empty on shape {tuple(shape)}. Give at least one position; `stop` is exclusive.", "slice"
+            )
+        return pairs
+
+    def positions(self, tensor: Tensor) -> Tensor:
+        """The chosen positions in this rank's shard of `tensor`."""
+        if torch.compiler.is_compiling():
+            return torch.cat([torch.arange(*run, device=tensor.device) for run in self.runs(tuple(tensor.shape))])
+        first = shards.offset(tensor, self.dim)
+        return _positions(self, tuple(tensor.shape), first, shards.local(tensor).shape[self.dim], tensor.device)
+
+    def changed(self, tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+        """A copy of `tensor` with `change` applied to this part."""
+        positions = self.positions(tensor)
+        if tensor.is_sparse:
+            return self._changed_sparse(tensor.coalesce(), positions, change)
+        return tensor.index_copy(self.dim, positions, change(tensor.index_select(self.dim, positions)))
+
+    def change_in_place(self, tensor: Tensor, change: Callable[[Tensor], Tensor]) -> None:
+        if tensor.is_sparse:
+            tensor.copy_(self.changed(tensor, change))
+        else:
+            self.write(tensor, change(self.read(tensor)))
+
+    def read(self, tensor: Tensor) -> Tensor:
+        return shards.local(tensor).index_select(self.dim, self.positions(tensor))
+
+    def write(self, tensor: Tensor, values: Tensor) -> None:
+        shards.local(tensor).index_copy_(self.dim, self.positions(tensor), values)
+
+    def _changed_sparse(self, tensor: Tensor, positions: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+        dim, values = self.dim % tensor.dim(), tensor.values()
+        if dim < tensor.sparse_dim():
+            chosen = torch.isin(tensor.indices()[dim], positions).view(-1, *[1] * (values.dim() - 1))
+            values = torch.where(chosen, change(values), values)
+        else:
+            dim += 1 - tensor.sparse_dim()
+            values = values.index_copy(dim, positions, change(values.index_select(dim, positions)))
+        return torch.sparse_coo_tensor(
+            tensor.indices(), values, tensor.shape, is_coalesced=True, check_invariants=False
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _positions(part: Part, shape: tuple[int, ...], first: int, length: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # The first call may come from validation, and a later one from backward.
+        chosen = torch.cat([torch.arange(*run, device="cpu") for run in part.runs(shape)]) - first
+        return chosen[(chosen >= 0) & (chosen < length)].to(device)

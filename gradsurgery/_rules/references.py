@@ -1,0 +1,120 @@
+"""`with` and `through`: a built-in's name, or an object from a package that the caller allowed."""
+
+import importlib
+import inspect
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import PlainSerializer, PlainValidator, ValidationInfo, WithJsonSchema
+
+from gradsurgery._errors import Misfit, suggest
+from gradsurgery._rules.fields import Keys, shown
+
+_IMPORT = re.compile(r"([^\W\d]\w*(?:\.\w+)*):(\S+)")
+
+
+@dataclass(frozen=True)
+class Reference:
+    name: str
+    target: Any = field(default=None, compare=False)  # None for a built-in, and in a disabled rule.
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def is_built_in(self) -> bool:
+        return ":" not in self.name
+
+
+@dataclass(frozen=True)
+class Imports:
+    """The validation context: what may be imported, and whether the rule needs its objects at all."""
+
+    allowed: tuple[str, ...] = ()
+    wanted: bool = True
+
+    def permits(self, module: object) -> bool:
+        return isinstance(module, str) and any(f"{module}.".startswith(f"{one}.") for one in self.allowed)
+
+    def load(self, module: str, attributes: str) -> Any:
+        if not self.permits(module):
+            raise ValueError(
+                f"names an object in {module!r}, and a rule file may import only what the program allows. "
+                f"If you trust it, add {module.partition('.')[0]!r} to `allow_imports`."
+            )
+        try:
+            found = importlib.import_module(module)
+        except Exception as error:
+            raise ValueError(
+                f"cannot be imported: {type(error).__name__}: {error}. Check the name and the path."
+            ) from error
+        for attribute in attributes.split("."):
+            if attribute.startswith("__") or not hasattr(found, attribute):
+                known = [name for name in dir(found) if not name.startswith("_")]
+                hint = suggest(attribute, known, otherwise="Name an object at the top level of that module.")
+                raise ValueError(f"cannot be imported: {module!r} has no {attributes!r}. {hint}")
+            found = getattr(found, attribute)
+            # Checked at each step, since an attribute of another package's module can start an import.
+            home = found.__name__ if inspect.ismodule(found) else getattr(found, "__module__", None)
+            if not self.permits(home):
+                raise ValueError(
+                    f"reaches {attribute!r}, which is defined in {home or 'built-in code'!r} and not in a package of "
+                    "`allow_imports`. Define it in your own package, or name and allow the one that does."
+                )
+        return found
+
+
+def reference_to(built_ins: Collection[str]) -> Any:
+    """Annotations for a key that names one of `built_ins`, or the user's own object."""
+
+    def validate(value: Any, info: ValidationInfo) -> Reference:
+        if not isinstance(value, str):
+            if not callable(value) and not hasattr(value, "pack"):
+                raise ValueError(f"must name a built-in or `package.module:name`, not {shown(value)}.")
+            named = value if hasattr(value, "__qualname__") else type(value)
+            instance = "" if named is value else "()"
+            return Reference(f"{named.__module__}:{named.__qualname__}{instance}", value)
+        text = str(value).strip()
+        if match := _IMPORT.fullmatch(text):
+            imports: Imports = info.context or Imports()
+            return Reference(text, imports.load(*match.groups()) if imports.wanted else None)
+        if text.lower() in built_ins:
+            return Reference(text.lower())
+        own = "For your own, write `package.module:name`."
+        if "." in text or not built_ins:
+            raise ValueError(f"must have the form `package.module:name`, with a colon, not {shown(text)}.")
+        raise ValueError(f"names the unknown built-in {shown(text)}. {suggest(text, built_ins)} {own}")
+
+    return PlainValidator(validate)
+
+
+def names_one_of(built_ins: Collection[str]) -> WithJsonSchema:
+    own = {"type": "string", "pattern": r":|\$\{"}
+    return WithJsonSchema({"anyOf": [{"enum": list(built_ins)}, own]} if built_ins else own)
+
+
+Named = Annotated[Reference, PlainSerializer(str)]
+
+
+class NoOptions(Keys):
+    """For a built-in that takes no `args`."""
+
+
+def check_arguments(reference: Reference, leading: int, args: Mapping[str, Any]) -> None:
+    """Refuse an object that cannot be called with `leading` positional arguments and then `args`."""
+    if not callable(reference.target):
+        raise Misfit(f"{reference} is a {type(reference.target).__name__}, which cannot be called. Name a function.")
+    try:
+        signature = inspect.signature(reference.target)
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind(*[None] * leading, **args)
+    except TypeError as error:
+        raise Misfit(
+            f"{reference} cannot be called with {leading} argument(s) and `args`: {error}. "
+            f"Its parameters are ({', '.join(signature.parameters)}).",
+            "args",
+        ) from None

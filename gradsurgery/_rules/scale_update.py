@@ -1,0 +1,24 @@
+"""`scale_update`: what the optimizer adds to a parameter is multiplied by a factor."""
+
+import torch
+from torch import Tensor
+
+from gradsurgery._rules.base import Run, UpdateRule, may_move
+from gradsurgery._rules.schedule import Varying
+
+
+class ScaleUpdate(UpdateRule):
+    """Multiplies the optimizer's step, weight decay included. Unlike `scale`, this survives Adam."""
+
+    factor: Varying
+    """Multiplies what the optimizer adds to the parameter: a number or a schedule."""
+
+    def effect(self) -> str:
+        return f"multiplies the optimizer's update by {self.factor:g}"
+
+    def watches(self, parameter: Tensor, optimizer: torch.optim.Optimizer) -> bool:
+        return may_move(parameter, optimizer)
+
+    def revised(self, before: Tensor, after: Tensor, run: Run) -> Tensor:
+        factor = float(run.number("factor"))
+        return before if factor == 0 else after if factor == 1 else torch.lerp(before, after, factor)

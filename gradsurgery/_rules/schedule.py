@@ -1,0 +1,75 @@
+"""Numbers that change with the step, and counts of steps that are a share of the run."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field, Tag, field_validator
+
+from gradsurgery._rules.fields import AnyCase, Keys, Number, Positive, StepCount
+
+_SHAPES: dict[str, Callable[[float], float]] = {
+    "linear": lambda p: p,
+    "cosine": lambda p: (1 - math.cos(math.pi * p)) / 2,
+    "dann": lambda p: 2 / (1 + math.exp(-10 * p)) - 1,
+}
+BRANCH = "\0"  # Starts the name of a union's branch, which is no key of the file.
+
+
+def in_steps(count: int | str, total_steps: int | None) -> float:
+    """A percentage may fall between two steps."""
+    if isinstance(count, int):
+        return count
+    assert total_steps is not None
+    return float(Fraction(count.rstrip("%")) * total_steps / 100)
+
+
+class Schedule(Keys):
+    """A number that moves from one value to another, starting at the rule's `from_step`."""
+
+    start: Number = Field(alias="from")
+    """The value at the rule's `from_step`."""
+    to: Number
+    """The value that it moves to."""
+    over: StepCount
+    """How long that takes: steps, or a percentage of the run."""
+    shape: Annotated[Literal["linear", "cosine", "dann"], AnyCase] = "linear"
+    """The curve between the two values."""
+
+    @field_validator("over")
+    @classmethod
+    def _takes_time(cls, over: int | str) -> int | str:
+        if in_steps(over, 100) == 0:
+            raise ValueError("must be more than 0. For a jump, use a constant and `from_step`.")
+        return over
+
+    def at(self, steps_since_start: float, total_steps: int | None) -> float:
+        length = in_steps(self.over, total_steps)
+        progress = min(max(steps_since_start / length, 0), 1) if length else 1
+        share = _SHAPES[self.shape](progress)
+        return self.to if share == 1 else self.start + (self.to - self.start) * share
+
+    def __format__(self, spec: str) -> str:
+        length = f"{self.over} of the run" if isinstance(self.over, str) else f"{self.over} steps"
+        return f"a value from {self.start:g} to {self.to:g} ({self.shape}, over {length})"
+
+
+class PositiveSchedule(Schedule):
+    """A schedule between two positive values."""
+
+    start: Positive = Field(alias="from")
+    """The value at the rule's `from_step`."""
+    to: Positive
+    """The value that it moves to."""
+
+
+def block_or_scalar(value: Any) -> str:
+    return f"{BRANCH}block" if isinstance(value, (dict, Keys)) else f"{BRANCH}scalar"
+
+
+SCALAR, BLOCK = Tag(f"{BRANCH}scalar"), Tag(f"{BRANCH}block")
+Varying = Annotated[Annotated[Number, SCALAR] | Annotated[Schedule, BLOCK], Discriminator(block_or_scalar)]
+VaryingPositive = Annotated[
+    Annotated[Positive, SCALAR] | Annotated[PositiveSchedule, BLOCK], Discriminator(block_or_scalar)
+]

@@ -1,0 +1,145 @@
+"""`transform`: g becomes `fn(g, context, **args)`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from gradsurgery._errors import Misfit
+from gradsurgery._rules.base import Gradient, GradientRule, Run
+from gradsurgery._rules.callers import CallingRule
+from gradsurgery._rules.fields import Decay, Integer, Keys, NotNegative, Number
+from gradsurgery._rules.references import Named, NoOptions, check_arguments, names_one_of, reference_to
+from gradsurgery._torch import norms, shards
+
+
+class TransformContext:
+    """What a transform is told about the gradient that it gets."""
+
+    def __init__(self, site: Gradient, run: Run, *, of_parameter: bool) -> None:
+        self._site, self._run, self._of_parameter = site, run, of_parameter
+        self.name, self.step, self.batch, self.state = site.name, run.step, run.batch, run.state(site.name)
+
+    @property
+    def value(self) -> Tensor:
+        return self._site.value
+
+    def generator(self, seed: int, device: torch.device) -> torch.Generator:
+        """A stream for this step, site and call. For a parameter it is equal on all ranks."""
+        chosen = self._run.seed(self.name, seed, per_rank=not self._of_parameter)
+        return torch.Generator(device).manual_seed(chosen)
+
+
+def noise(grad: Tensor, context: TransformContext, std: float, decay: float = 0.0, seed: int = 0) -> Tensor:
+    """Of Neelakantan et al., "Adding Gradient Noise Improves Learning for Very Deep Networks"."""
+    generator = context.generator(seed, grad.device)
+    drawn = torch.randn(grad.shape, generator=generator, dtype=grad.dtype, device=grad.device)
+    return torch.add(grad, drawn, alpha=std / (1 + context.step) ** decay)
+
+
+def centralize(grad: Tensor, context: TransformContext) -> Tensor:
+    """Of Yong et al., "Gradient Centralization"."""
+    return grad - grad.mean(tuple(range(1, grad.dim())), keepdim=True) if grad.dim() > 1 else grad
+
+
+def normalize(grad: Tensor, context: TransformContext) -> Tensor:
+    size = norms.norm(grad)
+    return grad.to(torch.promote_types(grad.dtype, size.dtype)) / torch.where(size > 0, size, 1)
+
+
+def grokfast(grad: Tensor, context: TransformContext, alpha: float = 0.98, gain: float = 2.0) -> Tensor:
+    """Of Lee et al., "Grokfast: Accelerated Grokking by Amplifying Slow Gradients"."""
+    wide = grad.detach().to(torch.promote_types(grad.dtype, torch.float32))  # In bf16 the average would stall.
+    average = context.state.get("average")
+    if average is not None and average.shape != grad.shape:
+        raise Misfit(
+            f"`grokfast` averages over steps, but the gradient's shape went from {tuple(average.shape)} to "
+            f"{tuple(grad.shape)}. Use it on parameters, or drop the last, shorter batch."
+        )
+    context.state["average"] = average = wide.clone() if average is None else alpha * average + (1 - alpha) * wide
+    return grad + gain * average
+
+
+class _NoiseOptions(Keys):
+    std: NotNegative
+    decay: NotNegative = 0.0
+    seed: Integer = 0
+
+
+class _GrokfastOptions(Keys):
+    alpha: Decay = 0.98
+    gain: Number = 2.0
+
+
+_BUILT_INS: dict[str, tuple[Callable[..., Tensor], type[Keys]]] = {
+    "noise": (noise, _NoiseOptions),
+    "centralize": (centralize, NoOptions),
+    "normalize": (normalize, NoOptions),
+    "grokfast": (grokfast, _GrokfastOptions),
+}
+
+
+@dataclass(frozen=True)
+class _OfParameter:
+    name: str
+    parameter: Tensor
+
+    @property
+    def value(self) -> Tensor:
+        return shards.whole(self.parameter.detach())
+
+
+class Transform(CallingRule, GradientRule):
+    """Passes a gradient through a function."""
+
+    sites = GradientRule.sites
+    built_ins = {name: options for name, (_, options) in _BUILT_INS.items()}  # noqa: RUF012
+
+    callee: Annotated[Named, reference_to(_BUILT_INS), names_one_of(_BUILT_INS)] = Field(alias="with")
+    """A built-in, or `package.module:name` of a function of the gradient, a context and `args`."""
+
+    @property
+    def needs_value(self) -> bool:
+        return not self.callee.is_built_in
+
+    @property
+    def keeps_state(self) -> bool:
+        return self.callee.name not in ("noise", "centralize", "normalize")
+
+    def check_own(self) -> None:
+        check_arguments(self.callee, 2, self.args)
+
+    def effect(self) -> str:
+        return f"passes the gradient through {self.call_in_words}"
+
+    def change(self, grad: Tensor, site: Gradient, run: Run) -> Tensor:
+        # The user's function may work in place, and other nodes share this gradient.
+        own = grad if self.callee.is_built_in else grad.clone()
+        return self._applied(own, TransformContext(site, run, of_parameter=False))
+
+    def change_parameters(self, parameters: Mapping[str, Tensor], run: Run) -> None:
+        for name, parameter in parameters.items():
+            grad = parameter.grad
+            assert grad is not None
+            if grad.is_sparse and self.callee.name in ("noise", "grokfast"):
+                raise Misfit(f"{self.callee} would make the sparse gradient of {name!r} dense. Exclude that parameter.")
+            whole = grad.to_dense() if grad.is_sparse and self.callee.is_built_in else shards.whole(grad)
+            shards.assign(
+                grad, self._applied(whole, TransformContext(_OfParameter(name, parameter), run, of_parameter=True))
+            )
+
+    def _applied(self, grad: Tensor, context: TransformContext) -> Tensor:
+        if self.callee.is_built_in:
+            return _BUILT_INS[self.callee.name][0](grad, context, **self.args).to(grad.dtype)
+        changed = self.call_own(grad, context)
+        if not isinstance(changed, Tensor) or changed.shape != grad.shape:
+            got = f"shape {tuple(changed.shape)}" if isinstance(changed, Tensor) else f"a {type(changed).__name__}"
+            raise Misfit(
+                f"{self.callee} gave {got} for the gradient of {context.name!r}, whose shape is {tuple(grad.shape)}. "
+                "Return a tensor of that shape."
+            )
+        # Autograd may adopt this tensor as a `.grad` and add to it, so it must not be one that the state holds.
+        return changed.to(grad.device, grad.dtype, copy=changed is not grad)
