@@ -1,0 +1,1 @@
+"""Rules and a model to a printable list of sites. Changes nothing."""

@@ -1,0 +1,102 @@
+"""A call in the model on which a rule acts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradsurgery._autograd.arguments import Signature
+from gradsurgery._autograd.containers import Steps
+from gradsurgery._errors import Misfit, suggest
+from gradsurgery._plan.index import Entry
+from gradsurgery._rules.base import Place
+from gradsurgery._torch import ops
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    entry: Entry
+    side: str  # input, output or module.
+    method: str | None = None
+    op: str | None = None
+    picks: tuple[Steps, ...] | None = None
+    signature: Signature = Signature()  # noqa: RUF009
+
+    @property
+    def module(self) -> nn.Module:
+        return self.entry.thing
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def is_whole_module(self) -> bool:
+        """Whether all that the module computes leads to this site."""
+        return self.side != "input" and self.method in (None, "forward") and self.op is None
+
+    @property
+    def call(self) -> str:
+        where = repr(self.name) if self.method is None else f"{self.method}() of {self.name!r}"
+        return where if self.op is None else f"{self.op}() in {where}"
+
+    def __str__(self) -> str:
+        return f"the {'call' if self.side == 'module' else self.side} of {self.call}"
+
+
+class SiteMaker:
+    """Makes the sites of one place. Reading a signature is slow, so that is done once for a class."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._picks = tuple(tuple(pick.split(".")) for pick in place.pick or ())
+        self._signatures: dict[Any, Signature] = {}
+        self._op: str | None = None
+        if place.op is not None:
+            function = ops.op_named(place.op)
+            if function is None:
+                hint = suggest(place.op, ops.known_ops(), otherwise="Name one such as `round` or `relu`.")
+                raise Misfit(f"{place.op!r} is no torch function that a rule can see. {hint}", "op")
+            self._op = ops.spelling(function.__name__).op
+            self._op_signature = _signature_of_op(function)
+
+    def site(self, entry: Entry) -> Site:
+        place = self._place
+        function = _callable(entry, place.method or "forward")
+        if self._op is not None:
+            signature = self._op_signature
+        else:
+            key = getattr(function, "__func__", None) or id(function)
+            signature = self._signatures.get(key) or self._signatures.setdefault(key, Signature.of(function))
+        if place.site == "input" and self._op is None:
+            for steps in self._picks:
+                try:
+                    signature.check(steps)
+                except Misfit as misfit:
+                    raise Misfit(f"at {entry.name!r}, {misfit}", "pick") from None
+        return Site(entry, str(place.site), place.method, self._op, self._picks or None, signature)
+
+
+def _callable(entry: Entry, name: str) -> Callable[..., Any]:
+    module = entry.thing
+    found = getattr(module, name, None)
+    if isinstance(found, nn.Module):
+        raise Misfit(f"{name!r} of {entry.name!r} is a module. Put it in the pattern, and remove 'method'.", "method")
+    if not callable(found) or name.startswith("__") or isinstance(getattr(type(module), name, None), property):
+        own = [one for one in dir(module) if not hasattr(nn.Module, one) and one not in entry.children]
+        known = [
+            "forward",
+            *(one for one in own if callable(vars(module).get(one, getattr(type(module), one, None)))),
+        ]
+        raise Misfit(f"{entry.name!r} has no method or callable attribute {name!r}. {suggest(name, known)}", "method")
+    return found
+
+
+def _signature_of_op(function: Callable[..., Any]) -> Signature:
+    """Functions in C have no signature of their own, but torch keeps a stand-in with one."""
+    signature = Signature.of(function)
+    if not signature.names:
+        signature = Signature.of(torch.overrides.get_testing_overrides().get(function, function))
+    return Signature(signature.names or ("input",), signature.positional or 1, True, signature.defaults)

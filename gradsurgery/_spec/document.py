@@ -1,0 +1,85 @@
+"""A rule file's values with the places where they stand, and the problems found in them."""
+
+import re
+from typing import Any, NamedTuple
+
+from gradsurgery._errors import RuleError
+
+Path = tuple[str | int, ...]
+_MOST_SHOWN = 100
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_INTEGER = re.compile(r"[-+]?\d[\d_]{0,100}")
+_FLOAT = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?|\.inf)|\.nan", re.IGNORECASE)
+
+
+class Mark(NamedTuple):
+    line: int
+    column: int
+
+
+class Unquoted(str):
+    """A scalar as it was typed. The key that holds it decides whether `0.10` is a number or a name."""
+
+    __slots__ = ()
+
+    def guessed(self) -> Any:
+        """Its value where no key decides, as in the `args` of a user's function."""
+        if _INTEGER.fullmatch(self):
+            return int(self.replace("_", ""))
+        if _FLOAT.fullmatch(self):
+            return float(self.lower().replace(".inf", "inf").replace(".nan", "nan"))
+        return _BOOLEANS.get(self.lower(), str(self))
+
+
+class Block(dict[str, Any]):
+    def __init__(self) -> None:
+        self.marks: dict[Any, Mark] = {}
+
+
+class Items(list[Any]):
+    def __init__(self) -> None:
+        self.marks: dict[Any, Mark] = {}
+
+
+class Document:
+    """Collects all problems of one file or mapping, so that one error can report them."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.tree: Any = None
+        self.occasion = ""  # Follows a rule's name, to say which edit brought it.
+        self.problems: list[tuple[Mark, str]] = []
+
+    def label(self, path: Path) -> str:
+        """As in `rules.yaml:7:5: rule 'reverse'`."""
+        mark = self._mark(path)
+        where = self.name if mark is None else f"{self.name}:{mark.line}:{mark.column}"
+        if len(path) > 1 and path[0] == "rules":
+            return f"{where}: rule {str(path[1])!r}{self.occasion}"
+        return f"{where}: log" if len(path) > 1 and path[0] == "log" else where
+
+    def report(self, path: Path, message: str) -> None:
+        self.problems.append((self._mark(path) or Mark(0, 0), f"{self.label(path)}: {message}"))
+
+    def report_at(self, mark: Mark, message: str) -> None:
+        self.problems.append((mark, f"{self.name}:{mark.line}:{mark.column}: {message}"))
+
+    @property
+    def is_full(self) -> bool:
+        """Whether further problems would not be shown, so that no time should go into their suggestions."""
+        return len(self.problems) >= _MOST_SHOWN
+
+    def raise_problems(self) -> None:
+        lines = list(dict.fromkeys(line for _, line in sorted(self.problems, key=lambda problem: problem[0])))
+        if self.is_full:
+            lines = [*lines[:_MOST_SHOWN], f"{self.name}: stopped after {_MOST_SHOWN} problems."]
+        if lines:
+            raise RuleError("\n".join(lines))
+
+    def _mark(self, path: Path) -> Mark | None:
+        node, mark = self.tree, (Mark(1, 1) if isinstance(self.tree, (Block, Items)) else None)
+        for key in path:
+            if not isinstance(node, (Block, Items)) or key not in node.marks:
+                break
+            node, mark = node[key], node.marks[key]  # type: ignore[index]
+        return mark

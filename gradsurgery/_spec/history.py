@@ -1,0 +1,104 @@
+"""The rules of a run over time, as `history.yaml` holds them."""
+
+import contextlib
+import os
+from typing import Any, NamedTuple
+
+import fsspec
+import yaml
+
+from gradsurgery._rules.fields import shown
+from gradsurgery._spec import text
+from gradsurgery._spec.document import Document, Unquoted
+from gradsurgery._spec.load import Recorded
+from gradsurgery._spec.parse import parse
+from gradsurgery._spec.record import UNRECORDED
+
+VERSION = 1
+_MOST_BYTES, _MOST_VALUES = 32 * 2**20, 3_000_000
+_DUMPER: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+
+
+class Revision(NamedTuple):
+    step: int
+    source: Recorded
+
+
+class _Dumper(_DUMPER):  # type: ignore[misc]
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _text(dumper: Any, value: str) -> Any:
+    """Quoted wherever our reader would take it for a number, which PyYAML does not for `1e-3`."""
+    return dumper.represent_scalar("tag:yaml.org,2002:str", value, None if Unquoted(value).guessed() == value else "'")
+
+
+_Dumper.add_representer(str, _text)
+
+
+def as_yaml(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def write_history(path: str, revisions: list[dict[str, Any]]) -> None:
+    """A kill leaves the old file or the new one, never half of either."""
+    content = as_yaml({"version": VERSION, "revisions": revisions}).encode()
+    system, path = fsspec.core.url_to_fs(path)
+    system.makedirs(os.path.dirname(path), exist_ok=True)
+    if "file" not in system.protocol:
+        system.pipe_file(path, content)  # An object store replaces an object whole.
+        return
+    draft = f"{path}.tmp"
+    try:
+        with open(draft, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(draft)
+
+
+def read_history(path: "str | os.PathLike[str]") -> list[Revision]:
+    document = Document(os.fspath(path))
+    try:
+        content = text.decode(text.read_bytes(os.path.expanduser(path), _MOST_BYTES))
+    except text.Unreadable as error:
+        document.report((), str(error))
+    else:
+        if parse(content, document, most_values=_MOST_VALUES, extra_depth=3):
+            _check(document)
+    document.raise_problems()
+    return [
+        Revision(int(one["step"]), Recorded(document.name, one["config"], f" (from step {one['step']})"))
+        for one in document.tree["revisions"]
+    ]
+
+
+def _check(document: Document) -> None:
+    tree = document.tree if isinstance(document.tree, dict) else {}
+    version, revisions = tree.get("version"), tree.get("revisions")
+    if version is not None and str(version) != str(VERSION):
+        message = f"this gradsurgery reads histories of version {VERSION}, not {shown(version)}. Upgrade gradsurgery."
+        document.report(("version",), message)
+        return
+    if version is None or not isinstance(revisions, list) or not revisions:
+        message = "this is no history: it needs `version` and `revisions`. Pass a run's `gradsurgery/history.yaml`."
+        document.report((), message)
+        return
+    last = 0
+    for at, revision in enumerate(revisions):
+        step = str(revision.get("step")) if isinstance(revision, dict) else ""
+        if not (step.isascii() and step.isdigit() and len(step) < 19) or not isinstance(revision.get("config"), dict):
+            document.report(("revisions", at), "a revision needs a `step` and a `config`. Restore the original file.")
+        elif int(step) < last:
+            document.report(("revisions", at), f"step {step} comes after step {last}. Put the revisions in order.")
+        elif UNRECORDED in repr(revision["config"]):
+            message = (
+                "a rule's `args` held an object that a file cannot store. Give plain values, or rerun the program."
+            )
+            document.report(("revisions", at), message)
+        else:
+            last = int(step)

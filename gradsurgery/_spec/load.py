@@ -1,0 +1,157 @@
+"""A path, a dict or a DictConfig to a Spec."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import DictConfig
+
+from gradsurgery._errors import RuleError
+from gradsurgery._rules.base import Place, Rule
+from gradsurgery._rules.fields import shown
+from gradsurgery._spec import limits, text
+from gradsurgery._spec.document import Document, Path
+from gradsurgery._spec.interpolate import FAILED, Resolver, unresolved
+from gradsurgery._spec.log import Log
+from gradsurgery._spec.parse import parse
+from gradsurgery._spec.validate import rule_from, unknown_key, validated
+
+VERSION = 1
+TOP_KEYS = ["version", "vars", "rules", "log"]
+Rules = str | os.PathLike[str] | Mapping[str, Any] | DictConfig | None
+
+
+@dataclass(frozen=True)
+class RuleFile:
+    """A path that outlasts a change of folder. `data` is its content, where that was read already."""
+
+    name: str
+    path: str
+    data: bytes | None = None
+
+    @classmethod
+    def at(cls, path: "str | os.PathLike[str]") -> "RuleFile":
+        return cls(os.fspath(path), os.path.abspath(os.path.expanduser(path)))
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """Rules from a history or a checkpoint. They are resolved already, so a `${` in them is text."""
+
+    name: str
+    config: Any
+    occasion: str = ""
+
+
+Source = RuleFile | Recorded | Mapping[str, Any] | DictConfig
+
+
+@dataclass
+class Spec:
+    """All that was valid. The problems with the rest wait in `document` for those that a model reveals."""
+
+    document: Document
+    rules: dict[str, Rule] = field(default_factory=dict)
+    broken: dict[str, Place] = field(default_factory=dict)
+    log: Log = field(default_factory=Log)
+
+
+def source_of(rules: Rules) -> Source:
+    if rules is None:
+        return {}
+    if isinstance(rules, (Mapping, DictConfig)):
+        return rules
+    if not isinstance(rules, (str, os.PathLike)):
+        raise RuleError(f"the rules are {shown(rules)}. Pass a path, a dict or a DictConfig in the form of the file.")
+    if "\n" in os.fspath(rules):
+        raise RuleError("the rules are YAML text. Pass the path of a file, or `OmegaConf.create(text)`.")
+    return RuleFile.at(rules)
+
+
+def allowed_packages(allow_imports: Iterable[str]) -> tuple[str, ...]:
+    return (allow_imports,) if isinstance(allow_imports, str) else tuple(allow_imports)
+
+
+def load(source: Source, allowed: tuple[str, ...] = ()) -> Spec:
+    return spec_of(*read(source), allowed)
+
+
+def read(source: Source) -> tuple[Document, dict[str, Any]]:
+    """The resolved values. Those of a file are plain data, which one rank can send to the others."""
+    document = Document(source.name if isinstance(source, (RuleFile, Recorded)) else "<rules>")
+    try:
+        return document, _values(source, document)
+    except (text.Unreadable, limits.PastLimit) as error:
+        document.report((), str(error))
+        return document, {}
+
+
+def spec_of(document: Document, values: dict[str, Any], allowed: tuple[str, ...]) -> Spec:
+    spec = Spec(document)
+    _fill(spec, values, allowed)
+    return spec
+
+
+def _values(source: Source, document: Document) -> dict[str, Any]:
+    root: Any = source
+    home: Path = ()
+    if isinstance(source, RuleFile):
+        if not parse(text.decode(text.read_bytes(source.path) if source.data is None else source.data), document):
+            return {}
+        root = document.tree
+        if root is None:
+            raise text.Unreadable("the file is empty. Add `rules:`, or write `rules: {}` for none.")
+    elif isinstance(source, Recorded):
+        root = document.tree = source.config
+        document.occasion = source.occasion
+    elif isinstance(source, DictConfig):
+        root, home = unresolved(source)
+    top = root
+    for step in home:
+        top = top[step]
+    if not isinstance(top, Mapping):
+        raise text.Unreadable(f"expected keys such as `rules:` and `log:`, but found {shown(top)}.")
+    for key in top:
+        if key not in TOP_KEYS and not document.is_full:
+            is_rule = isinstance(top[key], Mapping) and "kind" in top[key]
+            misplaced = f"unknown key {shown(key)}. If it is a rule, put it under `rules:`."
+            document.report((key,), misplaced if is_rule else unknown_key(key, TOP_KEYS))
+    wanted = [key for key in top if key in TOP_KEYS and key != "vars"]
+    if isinstance(source, Recorded):
+        return {key: top[key] for key in wanted}
+    resolver = Resolver(root, home, document)
+    return {key: resolver.resolve(top[key], (*home, key), 1) for key in wanted}
+
+
+def _fill(spec: Spec, values: dict[str, Any], allowed: tuple[str, ...]) -> None:
+    document = spec.document
+    version = values.get("version", VERSION)
+    if version is not FAILED and str(version) not in (f"{VERSION}", f"{VERSION}.0"):
+        message = f"this gradsurgery reads version {VERSION}, not {shown(version)}. Upgrade it, or correct the version."
+        document.report(("version",), message)
+        return
+    if values.get("log") is not None:
+        log = values["log"]
+        given = {key: value for key, value in log.items() if value is not None} if isinstance(log, dict) else log
+        spec.log = validated(Log, given, ("log",), document) or spec.log
+    rules = values.get("rules", {})
+    if isinstance(rules, (list, tuple)):
+        message = "'rules' is a list, but rules are keyed by name. Replace each `-` by a line like `my_rule:`."
+        document.report(("rules",), message)
+    elif not isinstance(rules, dict):
+        if rules is not FAILED:
+            document.report(("rules",), f"'rules' holds {shown(rules)}. Add rules by name, or write `rules: {{}}`.")
+    elif len(rules) > limits.RULES:
+        document.report(
+            ("rules",), f"{len(rules)} rules are past the limit of {limits.RULES}. Join some with patterns."
+        )
+    else:
+        for name, keys in rules.items():
+            if not str(name).strip():
+                document.report(("rules", name), "its name is empty. Give it one, since its tags carry it.")
+            rule = rule_from(keys, ("rules", name), document, allowed)
+            if isinstance(rule, Rule):
+                spec.rules[str(name)] = rule
+            elif rule is not None:
+                spec.broken[str(name)] = rule

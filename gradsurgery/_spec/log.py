@@ -1,0 +1,42 @@
+"""The `log:` block."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, field_validator
+
+from gradsurgery._rules.fields import Flag, Integer, Keys, Names
+
+
+def _false_is_none(value: Any) -> Any:
+    return () if value is False or (isinstance(value, str) and value.lower() == "false") else value
+
+
+_Places = Annotated[Names, BeforeValidator(_false_is_none)]
+
+
+class Log(Keys):
+    """What is measured, and how often."""
+
+    every_n_steps: Integer | None = None
+    """Log when (step + 1) is a multiple of this. The default is the Trainer's; 0 logs nothing."""
+    modules: _Places | None = None
+    """Patterns for `module_grad_norm/*`. The default is the first level that has several modules with parameters."""
+    parameters: _Places = ()
+    """Patterns for `parameter_grad_norm/*`."""
+    activations: _Places = ()
+    """Patterns of modules for `activation_grad_norm/*`, taken at their output."""
+    updates: _Places = ()
+    """Patterns of parameters for `update_ratio/*`."""
+    histograms: _Places = ()
+    """Patterns of parameters for `gradient_histogram/*`, in TensorBoard."""
+    peaks: Flag = False
+    """Measure the total on every step, and log the largest since the last logged step."""
+    flow: Flag = True
+    """Draw the picture of the layers' norms over the run, in TensorBoard."""
+
+    @field_validator("every_n_steps")
+    @classmethod
+    def _counts(cls, steps: int | None) -> int | None:
+        if steps is not None and steps < 0:
+            raise ValueError("cannot be negative. Give a count of steps, or 0 for no logging.")
+        return steps
