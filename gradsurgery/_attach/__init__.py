@@ -1,0 +1,1 @@
+"""From a plan to live, removable hooks; and the step clock."""

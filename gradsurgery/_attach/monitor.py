@@ -1,0 +1,165 @@
+"""Takes the measurements that `log:` asks for, and names them."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from gradsurgery._attach.context import Context
+from gradsurgery._attach.live import LiveRule
+from gradsurgery._attach.nonfinite import BackwardOrder
+from gradsurgery._attach.probes import Probe
+from gradsurgery._measure.gauges import Largest, Mean, Norm
+from gradsurgery._measure.histogram import Counts, Histogram
+from gradsurgery._measure.meter import Meter, Sums
+from gradsurgery._measure.parameters import Groups, Peak, PerParameter
+from gradsurgery._plan.index import Entry, parameters_below
+from gradsurgery._plan.plan import Plan
+from gradsurgery._torch import shards
+
+
+@dataclass
+class Reading:
+    """The numbers of one logged step."""
+
+    step: int
+    scalars: dict[str, float] = field(default_factory=dict)
+    histograms: dict[str, Counts] = field(default_factory=dict)
+    layers: dict[str, float] = field(default_factory=dict)  # Each module that owns parameters, in model order.
+
+
+def layers_of(plan: Plan) -> dict[str, list[Tensor]]:
+    layers: dict[str, list[Tensor]] = {}
+    for entry in plan.index.parameters:
+        layers.setdefault((entry.parent or entry).name, []).append(entry.thing)
+    return layers
+
+
+class Monitor:
+    def __init__(self, plan: Plan, context: Context, meter: Meter) -> None:
+        self._context, self._meter = context, meter
+        log, setting, logged = plan.spec.log, context.setting, plan.logged
+        every = setting.every_n_steps if log.every_n_steps is None else log.every_n_steps
+        self.every_n_steps = every if setting.can_log and setting.trains else 0
+        self._sees_parameters = setting.hides_gradients is None
+        self._gradients = PerParameter(meter, [entry.thing for entry in plan.index.parameters])
+        self._groups = {
+            "module_grad_norm": self._grouped(self._gradients, logged["modules"]),
+            "parameter_grad_norm": self._grouped(self._gradients, logged["parameters"]),
+        }
+        self._layers = self._gradients.groups(dict(layers_of(plan)))
+        self._clipped = Norm(meter)
+        self._peak = Peak(meter, self.every_n_steps) if log.peaks and self.every_n_steps else None
+        self._loss_scale = Mean(meter)
+        self._updated = {id(entry.thing) for entry in logged["updates"]}
+        self._updates, self._weights = (PerParameter(meter, [one.thing for one in logged["updates"]]) for _ in range(2))
+        self._ratios = [self._grouped(part, logged["updates"]) for part in (self._updates, self._weights)]
+        self._histograms = {id(entry.thing): (entry.name, Histogram(meter)) for entry in logged["histograms"]}
+        self._activations = {entry: Norm(meter) for entry in logged["activations"] if self.every_n_steps}
+        self.order = BackwardOrder(plan.index)
+        self.observers = {
+            entry: Probe(context, gauge, functools.partial(self.order.note, f"the output of {entry.name!r}"))
+            for entry, gauge in self._activations.items()
+        }
+        self._measured: set[int] = set()
+        self._before: dict[int, list[tuple[Tensor, Tensor]]] = {}
+
+    @staticmethod
+    def _grouped(part: PerParameter, entries: list[Entry]) -> Groups:
+        return part.groups({entry.name: [one.thing for one in parameters_below([entry])] for entry in entries})
+
+    def logs(self, step: int) -> bool:
+        return self.every_n_steps > 0 and (step + 1) % self.every_n_steps == 0
+
+    @property
+    def measures_every_step(self) -> bool:
+        return self._peak is not None
+
+    @torch.no_grad()
+    def on_gradients(self, parameters: Sequence[Tensor], scale: Tensor | None) -> None:
+        if not self._sees_parameters:
+            return
+        fresh = [one for one in parameters if one.grad is not None and id(one) not in self._measured]
+        self._measured.update(map(id, fresh))
+        grads = [one.grad for one in fresh if one.grad is not None]
+        if self._peak is not None:
+            self._peak.add(self._context.step, grads, scale)
+        if not self._context.measuring:
+            return
+        self._gradients.add(fresh, grads, scale)
+        for parameter, grad in zip(fresh, grads, strict=True) if self._histograms else ():
+            if id(parameter) in self._histograms:
+                self._histograms[id(parameter)][1].add(grad, scale)
+        if (loss_scale := self._context.loss_scale()) is not None:
+            self._loss_scale.add(loss_scale.clone())
+
+    @torch.no_grad()
+    def before_update(self, key: int, parameters: Sequence[Tensor], scale: Tensor | None) -> None:
+        if self._context.setting.clips and self._sees_parameters:
+            self._clipped.add_parameters([one.grad for one in parameters if one.grad is not None], scale)
+        watched = [one for one in parameters if id(one) in self._updated and not torch.nn.parameter.is_lazy(one)]
+        self._before[key] = [(one, shards.local(one).clone()) for one in watched]
+
+    @torch.no_grad()
+    def after_update(self, key: int) -> None:
+        pairs = self._before.pop(key, [])
+        parameters = [parameter for parameter, _ in pairs]
+        self._weights.add(parameters, [before for _, before in pairs])
+        self._updates.add(parameters, [before.sub_(shards.local(parameter)) for parameter, before in pairs])
+
+    def end_step(self, rules: Sequence[LiveRule], device: torch.device) -> Reading | None:
+        self._measured.clear()
+        self._before.clear()
+        if not self.logs(self._context.step):
+            return None
+        self.order.stop()
+        for live in rules:
+            for gauge in live.gauges.values():
+                if isinstance(gauge, Largest):
+                    gauge.flush()
+        sums = self._meter.read(device)
+        reading = Reading(self._context.step, layers=self._layers.norms(sums))
+        values = self._scalars(sums) | {tag: value for live in rules for tag, value in _of_rule(live, sums).items()}
+        reading.scalars = {tag: value for tag, value in values.items() if value is not None}
+        for name, histogram in self._histograms.values():
+            if (counts := histogram.value(sums)) is not None:
+                reading.histograms[f"gradient_histogram/{name}"] = counts
+        self._warn_of_nonfinite(reading, sums)
+        return reading
+
+    def _scalars(self, sums: Sums) -> dict[str, float | None]:
+        has_scaler = self._context.setting.scaler is not None
+        scalars = {
+            "grad_norm/total": self._gradients.total(sums),
+            "grad_norm/clipped": self._clipped.value(sums),
+            "grad_norm/peak": self._peak.value(sums, without_overflows=has_scaler) if self._peak else None,
+        }
+        for prefix, groups in self._groups.items():
+            scalars |= {f"{prefix}/{name}": norm for name, norm in groups.norms(sums).items()}
+        scalars |= {f"activation_grad_norm/{one.name}": gauge.value(sums) for one, gauge in self._activations.items()}
+        updates, weights = (groups.norms(sums) for groups in self._ratios)
+        return scalars | {
+            f"update_ratio/{name}": norm / weights[name] for name, norm in updates.items() if weights[name]
+        }
+
+    def _warn_of_nonfinite(self, reading: Reading, sums: Sums) -> None:
+        if all(map(math.isfinite, reading.scalars.values())):
+            return
+        scale = self._loss_scale.value(sums)
+        if self._context.setting.scaler is not None and (scale is None or scale >= 1):
+            return  # The scaler skips this step. Below 1 it is no longer an overflow that a smaller scale would cure.
+        places = {f"the parameters of {name!r}": norm for name, norm in reading.layers.items()}
+        places |= {f"the output of {one.name!r}": gauge.value(sums) or 0 for one, gauge in self._activations.items()}
+        bad = [place for place, norm in places.items() if not math.isfinite(norm)]
+        bad = bad or [tag for tag, value in reading.scalars.items() if not math.isfinite(value)]
+        self._context.warn("non-finite", self.order.complaint(reading.step, bad))
+
+
+def _of_rule(live: LiveRule, sums: Sums) -> dict[str, float | None]:
+    values = {tag: gauge.value(sums) for tag, gauge in live.gauges.items()}
+    if hasattr(live.rule, "factor"):
+        values["factor"] = float(live.number("factor"))
+    return {f"rules/{live.planned.name}/{tag}": value for tag, value in values.items()}

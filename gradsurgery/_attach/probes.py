@@ -1,0 +1,50 @@
+"""Sees a gradient go by in backward, in eager mode and inside a compiled graph alike."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from gradsurgery._attach.context import Context
+from gradsurgery._measure.gauges import Norm, unscaled
+from gradsurgery._torch import norms
+
+_probes: weakref.WeakValueDictionary[int, "Probe"] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+class Probe:
+    def __init__(self, context: Context, gauge: Norm | None, notify: Callable[[], None] | None = None) -> None:
+        self._context, self._gauge, self._notify = context, gauge, notify
+        self._number = next(_numbers)
+        _probes[self._number] = self
+        # A tensor, so that blocks which differ only in their probes share one compiled graph.
+        with torch.inference_mode(False):
+            self._token = torch.tensor(self._number, device="cpu")
+
+    def __call__(self, grad: Tensor) -> Tensor:
+        if is_compiling():
+            torch.ops.gradsurgery.probe.default(grad, self._token)
+            return grad
+        if self._notify is not None:
+            self._notify()
+        if self._context.measuring and self._gauge is not None:
+            self._gauge.add_activation(unscaled(norms.norm(grad.detach()), self._context.loss_scale()))
+        return grad
+
+
+def _run_probe(grad: Tensor, token: Tensor) -> None:
+    probe = _probes.get(int(token))
+    if probe is not None:
+        probe(grad)
+
+
+# An opaque op decides at run time whether to measure, so logged and unlogged steps share one graph.
+_LIBRARY = torch.library.Library("gradsurgery", "FRAGMENT")
+_LIBRARY.define("probe(Tensor grad, Tensor token) -> ()", tags=(torch.Tag.cudagraph_unsafe,))
+_LIBRARY.impl("probe", _run_probe, "CompositeExplicitAutograd")
+torch.library.register_fake("gradsurgery::probe", lambda grad, token: None, lib=_LIBRARY)
+torch.fx.node.has_side_effect(torch.ops.gradsurgery.probe.default)

@@ -1,0 +1,126 @@
+"""The layers of `replace_saved`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from gradsurgery._attach.live import LiveSite, Progress
+from gradsurgery._attach.sides import picked_inputs, picked_outputs
+from gradsurgery._attach.taps import Call
+from gradsurgery._autograd import containers
+from gradsurgery._autograd.arguments import Args, Kwargs
+from gradsurgery._autograd.saved.codecs import Codec
+from gradsurgery._autograd.saved.holders import Record
+from gradsurgery._autograd.saved.saver import Saver
+from gradsurgery._measure.gauges import Total
+from gradsurgery._torch import internals
+
+_INSIDE_CHECKPOINT = (
+    "it lies inside a checkpointed region, where nothing is held for backward, so it does nothing there. "
+    "Remove the rule or the checkpoint."
+)
+
+
+class Budget:
+    """Judges once, as the first backward begins, whether a rule frees more than it adds."""
+
+    def __init__(self, codec: Codec, saver: Saver) -> None:
+        self.codec, self._saver = codec, saver
+        self._judged = False
+
+    def judge(self, at: LiveSite) -> None:
+        if self._judged:
+            return
+        self._judged = True
+        order = at.live.planned.order
+        added = freed = stuck = 0
+        for record in list(self._saver.live):
+            traded = [holder for holder in record.held_for(order) if not holder.is_exact]
+            added += record.packed_bytes(traded)
+            if traded and record.storage() is None:
+                freed += record.nbytes
+            elif traded:
+                stuck += record.nbytes
+        if stuck and added > freed:
+            at.warn(
+                "adds memory",
+                f"it adds memory: it holds {added:,} bytes and frees {freed:,}, because the original stays alive. "
+                "Another op saves it too, or the model or the batch holds it. Use `output` on the module that "
+                "makes the tensor, or `module` around all that save it.",
+            )
+
+
+class SiteClaimant:
+    def __init__(self, at: LiveSite, budget: Budget) -> None:
+        self.at, self._budget = at, budget
+        self.label, self.codec, self.order = at.label, budget.codec, at.live.planned.order
+        self.warn = at.warn
+
+    def replaced(self) -> None:
+        self.at.reach(Progress.ACTED)
+
+    def account(self, record: Record) -> None:
+        live = self.at.live
+        self._budget.judge(self.at)
+        if live.measuring:
+            for tag, size in zip(("bytes_before", "bytes_after"), record.bytes_of(self.order), strict=True):
+                gauge = live.gauges[tag]
+                assert isinstance(gauge, Total)
+                gauge.add(size)
+
+
+def _is_checkpointed() -> bool:
+    return internals.is_checkpoint_hook(internals.innermost_hooks()) or any(
+        region.reentrant for region in internals.open_regions()
+    )
+
+
+class SavedScope:
+    """Has the hooks on during a call. Without claimants it only carries them for the users of marked outputs."""
+
+    def __init__(self, saver: Saver, claimants: Sequence[SiteClaimant]) -> None:
+        self._saver, self._claimants = saver, claimants
+        self._modules, self._inputs, self._outputs = (
+            [one for one in claimants if one.at.site.side == side] for side in ("module", "input", "output")
+        )
+
+    def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        if not is_compiling():
+            return self._run(call, args, kwargs)
+        # A compiled graph saves other tensors than its source does, so the call stays out of it.
+        return (self._uncompiled if self._claimants and torch.is_grad_enabled() else _plain)(call, args, kwargs)
+
+    def _run(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        if internals.backward_id() != internals.NO_BACKWARD:
+            return call(args, kwargs)
+        if _is_checkpointed():
+            for one in self._claimants:
+                one.warn("inside checkpoint", _INSIDE_CHECKPOINT)
+                one.at.reach(Progress.ACTED)  # No second warning that it never acted.
+            return call(args, kwargs)
+        if not torch.is_grad_enabled():
+            return call(args, kwargs)
+        for one in self._claimants:
+            one.at.reach(Progress.READY)
+        inputs = [
+            (tensor, one)
+            for one in self._inputs
+            for _, tensor in picked_inputs(one.at, args, kwargs, one.at.site.picks)
+        ]
+        with self._saver.scope(self._modules[0] if self._modules else None, inputs) as scope:
+            output = internals.eagerly(call, args, kwargs) if self._claimants else call(args, kwargs)
+            for one in self._outputs:
+                for _, tensor in picked_outputs(one.at, output):
+                    self._saver.mark_output(tensor, one)
+            self._saver.finish([tensor for _, tensor in containers.tensors_in(output)], scope)
+        if self._outputs:
+            self._saver.follow_outputs(self._outputs[0])
+        return output
+
+    _uncompiled = internals.never_compiled(_run)
+
+
+def _plain(call: Call, args: Args, kwargs: Kwargs) -> Any:
+    return call(args, kwargs)

@@ -1,0 +1,80 @@
+"""Picks tensors from the inputs or outputs of a call, and passes on others in their place."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from gradsurgery._attach.live import LiveSite
+from gradsurgery._attach.taps import Call
+from gradsurgery._autograd import containers, traced_aliases
+from gradsurgery._autograd.aliases import AliasWatch
+from gradsurgery._autograd.arguments import Args, Kwargs, with_arguments
+from gradsurgery._autograd.containers import Found, Path, Steps
+from gradsurgery._errors import Misfit
+from gradsurgery._torch import internals
+
+Swap = tuple[Path, Tensor, Tensor, bool]  # Where, the old tensor, the new one, and whether they share memory.
+_EVERYTHING: tuple[Steps, ...] = ((),)
+
+
+def picked_inputs(at: LiveSite, args: Args, kwargs: Kwargs, picks: tuple[Steps, ...] | None) -> Found:
+    if picks is None and not kwargs and len(args) == 1 and type(args[0]) is Tensor:
+        return [((0,), args[0])] if containers.is_floating(args[0]) else []
+    return _picked(at, lambda steps: at.site.signature.picked(args, kwargs, steps), picks)
+
+
+def picked_outputs(at: LiveSite, output: Any) -> Found:
+    if at.site.picks is None and type(output) is Tensor:
+        return [((), output)] if containers.is_floating(output) else []
+    return _picked(at, lambda steps: containers.picked(output, steps), at.site.picks)
+
+
+def _picked(at: LiveSite, find: Callable[[Steps], Found], picks: tuple[Steps, ...] | None) -> Found:
+    try:
+        return list({path: tensor for steps in picks or _EVERYTHING for path, tensor in find(steps)}.items())
+    except Misfit as misfit:
+        if not torch.is_grad_enabled() and not at.live.rule.changes_values:
+            return []
+        raise at.error(misfit) from None
+
+
+def link(aliases: AliasWatch, old: Tensor, new: Tensor, label: str) -> None:
+    if is_compiling():
+        traced_aliases.link(old, new, label)
+    else:
+        aliases.link(old, new, label)
+
+
+def call_with(aliases: AliasWatch, call: Call, args: Args, kwargs: Kwargs, swaps: list[Swap]) -> Any:
+    """Call with other inputs. What the call does to them in place reaches the caller's own, as it did before."""
+    copies: list[tuple[Any, Any]] = []
+    args, kwargs = with_arguments(args, kwargs, [(path, new) for path, _, new, _ in swaps], copies)
+    filled = [(original, copy, containers.contents(copy)) for original, copy in copies if copy is not kwargs]
+    shared = [(old, new, None if is_compiling() else new.grad_fn) for _, old, new, aliased in swaps if aliased]
+    since = 0 if is_compiling() else internals.next_sequence_number()
+    output = call(args, kwargs)
+    written: list[Tensor] = []
+    for old, new, history in shared:
+        if any(new is done for done in written):
+            continue
+        written.append(new)
+        if is_compiling():
+            traced_aliases.write_back(old, new)
+        elif new.grad_fn is not history:
+            aliases.write_back(old, new, [tensor for _, tensor in containers.tensors_in(output)], since)
+            output = old if output is new else output
+    if filled:
+        _pass_back_edits(filled, [(old, new) for _, old, new, _ in swaps] + copies)
+    return output
+
+
+def _pass_back_edits(filled: list[tuple[Any, Any, dict[Any, Any]]], pairs: list[tuple[Any, Any]]) -> None:
+    """The call may have appended to a list or written to a dict, of which it got a copy."""
+    for original, copy, before in filled:
+        after = containers.contents(copy)
+        if list(after) != list(before) or any(after[key] is not before[key] for key in after):
+            items = {key: next((old for old, new in pairs if new is item), item) for key, item in after.items()}
+            containers.refill(original, items)

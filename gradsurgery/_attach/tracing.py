@@ -1,0 +1,51 @@
+"""Prepares this package's code for `torch.compile`."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from gradsurgery._autograd import traced_aliases
+from gradsurgery._torch import internals
+
+_LAYERS = tuple(
+    f"gradsurgery.{name}" for name in ("_attach", "_autograd", "_errors", "_measure", "_plan", "_rules", "_torch")
+)
+
+
+@functools.cache
+def prepare() -> None:
+    """A tap is traced whole into its caller's graph, or runs whole in eager mode.
+
+    At a graph break inside a module, the compiler would otherwise make graphs of the pieces of its tap. They
+    would share code between all taps and so hit the limit on recompiles, and a cut would lose its watch.
+    """
+    traced_aliases.register()
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_LAYERS):
+            for member in vars(module).values():
+                for code in _code_in(member, name):
+                    internals.compile_only_inline(code)
+
+
+def _code_in(member: Any, module: str) -> Iterator[CodeType]:
+    if isinstance(member, CodeType):
+        yield member
+        inner = list(member.co_consts)
+    elif isinstance(member, property):
+        inner = [member.fget]
+    elif isinstance(member, (staticmethod, classmethod)):
+        inner = [member.__func__]
+    elif isinstance(member, functools.cached_property):
+        inner = [member.func]
+    elif getattr(member, "__module__", None) != module:
+        inner = []
+    elif hasattr(member, "__wrapped__"):
+        inner = [member.__wrapped__]
+    elif isinstance(member, FunctionType):
+        inner = [member.__code__]
+    else:
+        inner = list(vars(member).values()) if isinstance(member, type) else []
+    for one in inner:
+        yield from _code_in(one, module)

@@ -1,0 +1,211 @@
+"""The layers of `transfer`: one captures the source, and one grafts the target onto it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from gradsurgery._attach.cut_off import CutOff
+from gradsurgery._attach.live import LiveSite, Progress
+from gradsurgery._attach.probes import Probe
+from gradsurgery._attach.sides import Swap, call_with, link, picked_inputs, picked_outputs
+from gradsurgery._attach.taps import Call
+from gradsurgery._autograd import containers
+from gradsurgery._autograd.arguments import Args, Kwargs
+from gradsurgery._autograd.containers import Found
+from gradsurgery._autograd.cut import cut, graft, history_of, placeholder
+from gradsurgery._errors import Misfit
+from gradsurgery._rules.transfer import Transfer
+from gradsurgery._torch import internals
+
+_ACROSS_REENTRANT = (
+    "its source ran under `no_grad`, or source and target lie on two sides of a reentrant checkpoint, so there "
+    "is no graph to send the gradient along. Run the source with gradients, and pass `use_reentrant=False`."
+)
+
+
+@dataclass(frozen=True)
+class _Source:
+    tensor: Tensor | None  # None where it ran without gradients.
+    version: int = 0
+    backward: int = internals.NO_BACKWARD  # The backward pass in which it was recomputed.
+    regions: tuple[int, ...] = ()
+
+
+class Grafter:
+    """What both forms of the rule share, for one target."""
+
+    def __init__(self, target: LiveSite, cut_off: CutOff) -> None:
+        assert isinstance(target.live.rule, Transfer)
+        self.at, self.rule, self.cut_off = target, target.live.rule, cut_off
+        self.aliases = target.live.context.aliases
+        self.reads_source = self.rule.reads_source
+        self._before = Probe(target.live.context, target.live.norm("before"), self.on_gradient)
+        self._after = Probe(target.live.context, target.live.norm("after"))
+
+    def on_gradient(self) -> None:
+        if self.at.progress < Progress.ACTED:
+            self.at.reach(Progress.ACTED)
+            self.cut_off.on_gradient(self.at)
+
+    def capture(self, at: LiveSite, found: Found, *, copy: bool = False) -> _Source:
+        source = self._one(at, found, "source")
+        if not source.requires_grad:
+            return _Source(placeholder(source))
+        if not self.reads_source:
+            return _Source(history_of(source, self._after))
+        held = cut(source.clone() if copy else source, None, self._after)
+        return _Source(held, 0 if is_compiling() else internals.version(held))
+
+    def swaps(self, source: _Source, found: Found) -> list[Swap]:
+        at, tensor = self.at, source.tensor
+        target = self._one(at, found, "target")
+        if tensor is None:
+            raise at.error(_ACROSS_REENTRANT)
+        if tensor.shape != target.shape:
+            raise at.error(
+                f"the source has shape {tuple(tensor.shape)} and the target {tuple(target.shape)}, but the shapes "
+                "must be equal. Choose other tensors with `source`, `target` and `pick`."
+            )
+        at.reach(Progress.CALLED)
+        if not tensor.requires_grad and not target.requires_grad:
+            return []
+        if not is_compiling():
+            self.cut_off.examine(at, target)
+        if tensor.requires_grad:
+            at.reach(Progress.READY)
+            new = graft(self._path(source, tensor, target), target.detach(), self._on_backward)
+        else:
+            at.reach(Progress.ACTED)
+            new = target.detach().clone() if is_compiling() else target.detach()
+        link(self.aliases, target, new, at.label)
+        return [(path, target, new, True) for path, other in found if other is target]
+
+    def _on_backward(self, grad: Tensor) -> Tensor:
+        if not is_compiling():
+            self.aliases.check()
+        return self._before(grad)
+
+    def _path(self, source: _Source, tensor: Tensor, target: Tensor) -> Tensor:
+        if self.reads_source and not is_compiling() and internals.version(tensor) != source.version:
+            raise self.at.error(
+                "the source was changed in place before the target was made, and `through` needs its value. "
+                "Use the out-of-place form of that op."
+            )
+        try:
+            return self.rule.path(tensor, target)
+        except Misfit as misfit:
+            raise self.at.error(misfit) from misfit.__cause__
+
+    def _one(self, at: LiveSite, found: Found, role: str) -> Tensor:
+        if not found:
+            raise at.error(
+                f"there is no floating tensor to be the {role}; integer and bool tensors have no gradient. "
+                "Put the rule where the value is floating, or name another tensor with `pick`."
+            )
+        if at.site.picks is not None and len(at.site.picks) > 1:
+            raise at.error(f"`pick` names several tensors, but the {role} is one. Name one.")
+        return found[0][1]
+
+
+def _with_output(output: Any, swaps: list[Swap]) -> Any:
+    return containers.replaced(output, [(path, new) for path, _, new, _ in swaps]) if swaps else output
+
+
+class ModuleTransfer(Grafter):
+    """Pairs the input of each call with its own output."""
+
+    def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        if not torch.is_grad_enabled():
+            return call(args, kwargs)
+        in_place = getattr(self.at.site.module, "inplace", False) is True
+        source = self.capture(self.at, picked_inputs(self.at, args, kwargs, None), copy=in_place)
+        output = call(args, kwargs)
+        return _with_output(output, self.swaps(source, picked_outputs(self.at, output)))
+
+
+class PairTransfer(Grafter):
+    """Pairs each call of the target with the latest call of the source in that forward."""
+
+    def __init__(self, source: LiveSite, target: LiveSite, cut_off: CutOff) -> None:
+        super().__init__(target, cut_off)
+        self._source = source
+        self.in_model_call = False
+        # Two places, so that a new call of the model can drop its last source without first reading it.
+        self._from_model_call: _Source | None = None
+        self._from_elsewhere: _Source | None = None
+
+    def forget_last_model_call(self) -> None:
+        self._from_model_call = None
+
+    def forget(self) -> None:
+        self._from_model_call = self._from_elsewhere = None
+
+    def on_gradient(self) -> None:
+        super().on_gradient()
+        self._source.reach(Progress.ACTED)
+        internals.after_this_backward(self.forget)
+
+    def source_layer(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        at = self._source
+        if at.site.side == "input":
+            self._put(lambda: picked_inputs(at, args, kwargs, at.site.picks))
+            return call(args, kwargs)
+        output = call(args, kwargs)
+        self._put(lambda: picked_outputs(at, output))
+        return output
+
+    def target_layer(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        at = self.at
+        if not torch.is_grad_enabled():
+            return call(args, kwargs)
+        if at.site.side == "input":
+            swaps = self.swaps(self._take(), picked_inputs(at, args, kwargs, at.site.picks))
+            return call_with(self.aliases, call, args, kwargs, swaps) if swaps else call(args, kwargs)
+        output = call(args, kwargs)
+        return _with_output(output, self.swaps(self._take(), picked_outputs(at, output)))
+
+    def _put(self, find: Callable[[], Found]) -> None:
+        source = _Source(None)
+        if torch.is_grad_enabled():
+            at = self._source
+            at.reach(Progress.READY)
+            source = self.capture(at, find(), copy=getattr(at.site.module, "inplace", False) is True)
+            if not is_compiling():
+                regions = tuple(id(region.owner) for region in internals.open_regions())
+                source = _Source(source.tensor, source.version, internals.backward_id(), regions)
+        self._from_model_call, self._from_elsewhere = (source, None) if self.in_model_call else (None, source)
+
+    def _take(self) -> _Source:
+        source = self._from_model_call if self._from_model_call is not None else self._from_elsewhere
+        if not is_compiling() and source is not None and source.backward != internals.backward_id():
+            source = None
+        if source is None:
+            if not is_compiling() and internals.backward_id() != internals.NO_BACKWARD:
+                raise self.at.error(_ACROSS_REENTRANT)
+            raise self.at.error(
+                f"the target ran, but its source, {self._source.site}, has not run before it in this forward. "
+                "Name a source that is computed first."
+            )
+        for region in () if is_compiling() else internals.open_regions():
+            if id(region.owner) not in source.regions and not region.reentrant:
+                region.around_recomputation(functools.partial(self._with_source, source))
+        return source
+
+    def _with_source(self, source: _Source, recompute: Callable[..., Any]) -> Callable[..., Any]:
+        """A region with the target inside and the source outside needs that source again."""
+
+        def run(*args: Any) -> Any:
+            kept = self._from_model_call, self._from_elsewhere
+            again = _Source(source.tensor, source.version, internals.backward_id())
+            self._from_model_call, self._from_elsewhere = again, None
+            try:
+                return recompute(*args)
+            finally:
+                self._from_model_call, self._from_elsewhere = kept
+
+        return run

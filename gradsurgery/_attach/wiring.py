@@ -1,0 +1,236 @@
+"""Puts the layers of the active rules onto the model, and takes them off again."""
+
+import enum
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+
+from gradsurgery._attach import ops, tracing
+from gradsurgery._attach.context import Context
+from gradsurgery._attach.cut_off import CutOff
+from gradsurgery._attach.gradients import InputRules, OutputRules
+from gradsurgery._attach.heads import Heads
+from gradsurgery._attach.live import LiveRule, LiveSite
+from gradsurgery._attach.observe import Observe
+from gradsurgery._attach.patches import Patches
+from gradsurgery._attach.probes import Probe
+from gradsurgery._attach.regions import RegionGuard
+from gradsurgery._attach.saving import Budget, SavedScope, SiteClaimant
+from gradsurgery._attach.swaps import Swap
+from gradsurgery._attach.taps import Call, Layer, Tap
+from gradsurgery._attach.transfers import ModuleTransfer, PairTransfer
+from gradsurgery._autograd import containers
+from gradsurgery._autograd.arguments import Args, Kwargs
+from gradsurgery._autograd.saved.saver import Saver
+from gradsurgery._plan.index import Entry, ModelIndex
+from gradsurgery._plan.plan import is_callable
+from gradsurgery._rules.base import GradientRule
+from gradsurgery._rules.combine import Combine
+from gradsurgery._rules.replace_saved import ReplaceSaved
+from gradsurgery._rules.transfer import Transfer
+
+
+class Stage(enum.IntEnum):
+    """Layers from the outside in. A gradient meets those on outputs downwards, then those on inputs upwards."""
+
+    MODEL = enum.auto()
+    HEAD = enum.auto()
+    TRUNK = enum.auto()
+    SOURCE_OUTPUT = enum.auto()
+    OUTPUT_RULES = enum.auto()
+    OBSERVE = enum.auto()
+    TARGET = enum.auto()
+    INPUT_RULES = enum.auto()
+    SOURCE_INPUT = enum.auto()
+    TRANSFER = enum.auto()
+    SAVED = enum.auto()
+    FUNCTION = enum.auto()
+    OPS = enum.auto()
+
+
+@dataclass
+class _Wanted:
+    """What is asked of one call: a module's own, a method's, or an op's inside either."""
+
+    entry: Entry
+    layers: list[tuple[Stage, int, Layer]] = field(default_factory=list)
+    sites: list[LiveSite] = field(default_factory=list)
+    claimants: list[SiteClaimant] | None = None
+    observer: Probe | None = None
+
+    def __add__(self, other: "_Wanted") -> "_Wanted":
+        claimants = (
+            None if self.claimants is other.claimants is None else [*(self.claimants or ()), *(other.claimants or ())]
+        )
+        return _Wanted(
+            self.entry,
+            self.layers + other.layers,
+            self.sites + other.sites,
+            claimants,
+            self.observer or other.observer,
+        )
+
+
+class Wiring:
+    """Lasts as long as the set of active rules does. Outside its window a rule leaves nothing on the model."""
+
+    def __init__(self, context: Context, index: ModelIndex, saver: Saver, cut_off: CutOff) -> None:
+        self._context, self._index, self._saver, self._cut_off = context, index, saver, cut_off
+        self._wanted: dict[tuple[int, str | None, str | None], _Wanted] = {}
+        self._patches = Patches()
+        self._taps: list[Tap] = []
+        self._pairs: list[PairTransfer] = []
+        self._guard = RegionGuard()
+        self._has_ops = False
+        self.model_ran = False
+
+    def install(self, rules: Sequence[LiveRule], budgets: dict[str, Budget], observers: dict[Entry, Probe]) -> None:
+        for live in rules:
+            self._add_rule(live, budgets)
+        if self._wanted:
+            self._at(self._index.root).layers.append((Stage.MODEL, 0, self._around_model))
+        for entry, probe in observers.items():
+            self._at(entry).observer = probe
+        if not self._wanted:
+            return
+        tracing.prepare()
+        self._fold_ops()
+        for module, method in dict.fromkeys((module, method or "forward") for module, method, _ in self._wanted):
+            entry = self._index.names_of[module][0]
+            direct = self._wanted.get((module, method, None), _Wanted(entry))
+            called = self._wanted.get((module, None, None), _Wanted(entry)) + direct if method == "forward" else None
+            tap = Tap(getattr(entry.thing, method), self._layers(called) if called else [], self._layers(direct))
+            tap.install(self._patches, entry.thing, method, is_root=entry.parent is None)
+            self._taps.append(tap)
+
+    @property
+    def has_taps(self) -> bool:
+        return bool(self._taps)
+
+    def remove(self) -> None:
+        self._guard.rules_are_gone = True
+        self._patches.undo()
+        for tap in self._taps:
+            tap.switch_off()
+        self.forget_sources()
+
+    def forget_sources(self) -> None:
+        for pair in self._pairs:
+            pair.forget()
+
+    def _at(self, entry: Entry, method: str | None = None, op: str | None = None) -> _Wanted:
+        return self._wanted.setdefault((id(entry.thing), method, op), _Wanted(entry))
+
+    def _place(self, at: LiveSite, stage: Stage | None = None, layer: Layer | None = None) -> _Wanted:
+        wanted = self._at(at.site.entry, at.site.method, at.site.op)
+        wanted.sites.append(at)
+        if stage is not None and layer is not None:
+            wanted.layers.append((stage, at.live.planned.order, layer))
+        if at.live.rule.changes_values:
+            self._leave_fast_paths(at.site.entry)
+        return wanted
+
+    def _add_rule(self, live: LiveRule, budgets: dict[str, Budget]) -> None:
+        rule = live.rule
+        if isinstance(rule, Combine):
+            heads = Heads(live)
+            for at in live.sites:
+                self._place(at, Stage.TRUNK, functools.partial(heads.trunk_layer, at))
+            for position, at in enumerate(live.partners):
+                self._place(at, Stage.HEAD, functools.partial(heads.head_layer, position))
+            return
+        for at in live.sites:
+            if isinstance(rule, GradientRule):
+                self._place(at)
+            elif isinstance(rule, ReplaceSaved):
+                wanted = self._place(at)
+                wanted.claimants = [*(wanted.claimants or ()), SiteClaimant(at, budgets[live.planned.name])]
+            elif isinstance(rule, Transfer):
+                self._place(at, Stage.TRANSFER, ModuleTransfer(at, self._cut_off))
+            else:
+                self._place(at, Stage.FUNCTION, Swap(at, self._cut_off))
+        if isinstance(rule, Transfer) and live.partners:
+            source, target = live.partners
+            pair = PairTransfer(source, target, self._cut_off)
+            self._pairs.append(pair)
+            self._place(
+                source,
+                Stage.SOURCE_INPUT if source.site.side == "input" else Stage.SOURCE_OUTPUT,
+                pair.source_layer,
+            )
+            self._place(target, Stage.TARGET, pair.target_layer)
+        if isinstance(rule, ReplaceSaved) and rule.site == "output":
+            for entry in [self._index.root, *_outermost_callables(self._index.root)]:
+                wanted = self._at(entry)
+                wanted.claimants = wanted.claimants or []
+
+    def _leave_fast_paths(self, entry: Entry) -> None:
+        """In evaluation torch's encoder runs one fused kernel, which calls none of its modules."""
+        for above in (entry, *entry.ancestors()):
+            if isinstance(above.thing, nn.TransformerEncoderLayer):
+                self._patches.set(above.thing, "activation_relu_or_gelu", 0)
+            elif isinstance(above.thing, nn.TransformerEncoder):
+                self._patches.set(above.thing, "use_nested_tensor", False)
+
+    def _fold_ops(self) -> None:
+        """Turn what is asked of ops into one layer on the call that they run in."""
+        scopes: dict[tuple[Entry, str | None], dict[str, ops.OpTap]] = {}
+        self._has_ops = any(op is not None for _, _, op in self._wanted)
+        for key in [key for key in self._wanted if key[2] is not None]:
+            wanted = self._wanted.pop(key)
+            replaces = any(not isinstance(at.live.rule, ReplaceSaved) for at in wanted.sites)
+            tap = ops.OpTap(self._layers(wanted), wanted.sites, replaces_tensors=replaces)
+            scopes.setdefault((wanted.entry, key[1]), {})[str(key[2])] = tap
+        for (entry, method), taps in scopes.items():
+            self._at(entry, method).layers.append((Stage.OPS, 0, ops.OpScope(taps)))
+
+    def _layers(self, wanted: _Wanted) -> list[Layer]:
+        staged = list(wanted.layers)
+        sites = sorted(wanted.sites, key=lambda at: at.live.planned.order)
+        rules = {
+            side: [at for at in sites if isinstance(at.live.rule, GradientRule) and at.site.side == side]
+            for side in ("input", "output")
+        }
+        if rules["input"]:
+            staged.append((Stage.INPUT_RULES, 0, InputRules(self._context, rules["input"])))
+        if rules["output"]:
+            staged.append((Stage.OUTPUT_RULES, 0, OutputRules(self._context, rules["output"])))
+        if wanted.observer is not None:
+            observe = Observe(self._context, wanted.observer, wanted.entry.name, is_cut_next=bool(rules["output"]))
+            staged.append((Stage.OBSERVE, 0, observe))
+        if wanted.claimants is not None:
+            staged.append(
+                (Stage.SAVED, 0, SavedScope(self._saver, sorted(wanted.claimants, key=lambda one: one.order)))
+            )
+        layers = [layer for _, _, layer in sorted(staged, key=lambda staged: staged[:2])]
+        acting = [at for at in sites if not isinstance(at.live.rule, ReplaceSaved)]
+        if acting:
+            shaping = [at for at in acting if at.live.rule.changes_values or isinstance(at.live.rule, Transfer)]
+            layers.insert(0, functools.partial(self._guard.layer, (shaping or acting)[0].label, bool(shaping)))
+        return [ops.hide, *layers, ops.reveal] if self._has_ops and layers else layers
+
+    def _around_model(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        for pair in self._pairs:
+            pair.forget_last_model_call()
+            pair.in_model_call = True
+        try:
+            output = call(args, kwargs)
+        finally:
+            for pair in self._pairs:
+                pair.in_model_call = False
+        if not is_compiling() and torch.is_grad_enabled():
+            self.model_ran = True
+            self._context.aliases.check(tensor for _, tensor in containers.tensors_in(output))
+            self._saver.leave_idle_tail()
+        return output
+
+
+def _outermost_callables(entry: Entry) -> list[Entry]:
+    """The modules that a training step can call without going through another one."""
+    children = [child for child in entry.children.values() if child.is_module]
+    return [one for child in children for one in ([child] if is_callable(child.thing) else _outermost_callables(child))]

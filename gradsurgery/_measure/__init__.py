@@ -1,0 +1,1 @@
+"""From gradients to numbers, across shards and ranks."""

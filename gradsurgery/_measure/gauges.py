@@ -1,0 +1,102 @@
+"""The ways in which a step's measurements become one number."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradsurgery._measure.meter import Meter, Sums
+from gradsurgery._torch import norms, shards
+
+
+def share_of_rank(tensor: Tensor, meter: Meter) -> float:
+    """The weight with which each element of a replicated or sharded tensor counts once over all ranks."""
+    return shards.shard_count(tensor) / meter.ranks.size
+
+
+def unscaled(values: Tensor, loss_scale: Tensor | None) -> Tensor:
+    return values if loss_scale is None else values / loss_scale.to(values.device)
+
+
+class Gauge:
+    def __init__(self, meter: Meter, width: int = 1) -> None:
+        self.meter = meter
+        self.slot = meter.reserve(width)
+
+    def value(self, sums: Sums) -> float | None:
+        """None where nothing was measured."""
+        return float(sums.totals[self.slot]) if sums.counts[self.slot] else None
+
+
+class Total(Gauge):
+    def add(self, value: float) -> None:
+        self.meter.add_number(self.slot, value)
+
+
+class Norm(Gauge):
+    """The L2 norm of all that was added."""
+
+    def add_activation(self, norm: Tensor) -> None:
+        # Each rank's loss enters the mean over ranks with weight 1 / size.
+        self.meter.add([self.slot], norm, [self.meter.ranks.size**-2], squared=True)
+
+    def add_parameters(self, tensors: Sequence[Tensor], loss_scale: Tensor | None = None) -> None:
+        if tensors:
+            weights = [share_of_rank(tensor, self.meter) for tensor in tensors]
+            values = unscaled(norms.norms(tensors), loss_scale)
+            self.meter.add([self.slot] * len(tensors), values, weights, squared=True)
+
+    def add_shard(self, tensor: Tensor, parameter: Tensor) -> None:
+        """`tensor` is this rank's part of something that is laid out like `parameter`."""
+        self.meter.add([self.slot], norms.norm(tensor), [share_of_rank(parameter, self.meter)], squared=True)
+
+    def value(self, sums: Sums) -> float | None:
+        total = super().value(sums)
+        return None if total is None else math.sqrt(total)
+
+
+class Mean(Gauge):
+    def add(self, value: Tensor) -> None:
+        self.meter.add([self.slot], value.float(), [1.0], squared=False)
+
+    def value(self, sums: Sums) -> float | None:
+        total = super().value(sums)
+        return None if total is None else total / float(sums.counts[self.slot])
+
+
+class Cosine(Gauge):
+    """Between two gradients that arrive in parts."""
+
+    def __init__(self, meter: Meter) -> None:
+        super().__init__(meter, 3)
+
+    def add(self, products: Tensor) -> None:
+        """The dot product of two parts, and of each with itself."""
+        self.meter.add(range(self.slot, self.slot + 3), products, [1.0] * 3, squared=False)
+
+    def value(self, sums: Sums) -> float | None:
+        dot, one, other = sums.totals[self.slot : self.slot + 3].tolist()
+        if not sums.counts[self.slot]:
+            return None
+        return float(dot / math.sqrt(one) / math.sqrt(other)) if one and other else 0.0
+
+
+class Largest(Gauge):
+    """Each rank has a slot of its own, so that the one sum over ranks also serves a maximum."""
+
+    def __init__(self, meter: Meter) -> None:
+        super().__init__(meter, meter.ranks.size)
+        self._largest: Tensor | None = None
+
+    def add(self, value: Tensor) -> None:
+        self._largest = value if self._largest is None else torch.maximum(self._largest, value.to(self._largest.device))
+
+    def flush(self) -> None:
+        if self._largest is not None:
+            self.meter.add([self.slot + self.meter.ranks.rank], self._largest, [1.0], squared=False)
+        self._largest = None
+
+    def value(self, sums: Sums) -> float | None:
+        slots = slice(self.slot, self.slot + self.meter.ranks.size)
+        return float(sums.totals[slots].max()) if sums.counts[slots].any() else None

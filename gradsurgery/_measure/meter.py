@@ -1,0 +1,68 @@
+"""Collects a step's measurements on the device, and reads them with one collective and one transfer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from gradsurgery._measure.ranks import Ranks
+from gradsurgery._torch.norms import widest
+
+Floats = npt.NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Sums:
+    """What was added to each slot on all ranks, and how many values that were."""
+
+    totals: Floats
+    counts: Floats
+
+
+class Meter:
+    """Slots are reserved from the plan, so all ranks agree on them whichever sites each one ran."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self._size = 0
+        self._values: list[Tensor] = []
+        self._slots: list[int] = []
+        self._weights: list[float] = []
+        self._squared: list[bool] = []
+        self._on_host: dict[int, float] = {}
+
+    def reserve(self, width: int = 1) -> int:
+        """The first of `width` new slots."""
+        self._size += width
+        return self._size - width
+
+    def add(self, slots: Sequence[int], values: Tensor, weights: Sequence[float], *, squared: bool) -> None:
+        """Squares are taken later and in double precision, where a large norm does not overflow."""
+        self._values.append(values.reshape(-1))
+        self._slots += slots
+        self._weights += weights
+        self._squared += [squared] * len(slots)
+
+    def add_number(self, slot: int, value: float) -> None:
+        self._on_host[slot] = self._on_host.get(slot, 0) + value
+
+    def clear(self) -> None:
+        self._values, self._slots, self._weights, self._squared, self._on_host = [], [], [], [], {}
+
+    def read(self, device: torch.device) -> Sums:
+        dtype = widest(device)
+        known = np.zeros((2, self._size))
+        known[0, list(self._on_host)] = list(self._on_host.values())
+        known[1] = np.bincount(np.array([*self._slots, *self._on_host], dtype=np.int64), minlength=self._size)
+        sums = torch.from_numpy(known).to(device, dtype)
+        if self._values:
+            values = torch.cat([one.to(device, dtype) for one in self._values])
+            values = torch.where(torch.tensor(self._squared, device=device), values.square(), values)
+            weights = torch.tensor(self._weights, device=device, dtype=dtype)
+            sums[0].index_add_(0, torch.tensor(self._slots, device=device), values * weights)
+        self.clear()
+        totals, counts = self.ranks.sum(sums).cpu().double().numpy()
+        return Sums(totals, counts)

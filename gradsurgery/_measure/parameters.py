@@ -1,0 +1,75 @@
+"""Norms of all parameters' gradients and updates, from which the totals and the modules' norms follow."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradsurgery._measure.gauges import share_of_rank, unscaled
+from gradsurgery._measure.meter import Meter, Sums
+from gradsurgery._torch import norms
+
+
+class PerParameter:
+    """A slot for each of the model's parameters, and one for all others that an optimizer owns."""
+
+    def __init__(self, meter: Meter, parameters: Sequence[Tensor]) -> None:
+        self._meter = meter
+        self._first = meter.reserve(len(parameters) + 1)
+        self._slots = {id(parameter): self._first + at for at, parameter in enumerate(parameters)}
+        self._others = self._first + len(parameters)
+
+    def add(self, parameters: Sequence[Tensor], tensors: Sequence[Tensor], loss_scale: Tensor | None = None) -> None:
+        """Measure one of `tensors` for each of `parameters`."""
+        if parameters:
+            slots = [self._slots.get(id(parameter), self._others) for parameter in parameters]
+            alone = self._meter.ranks.size == 1
+            weights = [1.0] * len(slots) if alone else [share_of_rank(one, self._meter) for one in parameters]
+            self._meter.add(slots, unscaled(norms.norms(tensors), loss_scale), weights, squared=True)
+
+    def total(self, sums: Sums) -> float | None:
+        slots = slice(self._first, self._others + 1)
+        return float(np.sqrt(sums.totals[slots].sum())) if sums.counts[slots].any() else None
+
+    def groups(self, groups: dict[str, Sequence[Tensor]]) -> "Groups":
+        return Groups({name: [self._slots[id(one)] for one in members] for name, members in groups.items()})
+
+
+class Groups:
+    """Named sets of slots, whose norms are read all at once."""
+
+    def __init__(self, slots: dict[str, list[int]]) -> None:
+        self._names = list(slots)
+        self._slots = np.array([slot for members in slots.values() for slot in members], dtype=np.int64)
+        self._owners = np.repeat(np.arange(len(slots)), [len(members) for members in slots.values()])
+
+    def norms(self, sums: Sums) -> dict[str, float]:
+        """Without the groups in which nothing had a gradient."""
+        totals, counts = (
+            np.bincount(self._owners, row[self._slots], len(self._names)) for row in (sums.totals, sums.counts)
+        )
+        rows = zip(self._names, np.sqrt(totals).tolist(), counts.tolist(), strict=True)
+        return {name: norm for name, norm, count in rows if count}
+
+
+class Peak:
+    """The largest total of the steps since the last reading. Shards are summed only then."""
+
+    def __init__(self, meter: Meter, steps: int) -> None:
+        self._meter, self._steps = meter, steps
+        self._first = meter.reserve(steps)
+
+    def add(self, step: int, grads: Sequence[Tensor], loss_scale: Tensor | None) -> None:
+        shares: dict[float, list[Tensor]] = {}
+        for grad in grads:
+            shares.setdefault(share_of_rank(grad, self._meter), []).append(grad)
+        for share, members in shares.items():
+            total = unscaled(torch.linalg.vector_norm(norms.norms(members)), loss_scale)
+            self._meter.add([self._first + step % self._steps], total, [share], squared=True)
+
+    def value(self, sums: Sums, *, without_overflows: bool) -> float | None:
+        slots = slice(self._first, self._first + self._steps)
+        totals = sums.totals[slots][sums.counts[slots] > 0]
+        totals = totals[np.isfinite(totals)] if without_overflows else totals
+        return float(np.sqrt(totals.max())) if totals.size else None
