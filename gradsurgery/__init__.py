@@ -1,0 +1,32 @@
+"""Change how gradients flow through a model without editing the model, and see what the change did."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gradsurgery._errors import RuleError, SurgeryWarning
+
+if TYPE_CHECKING:
+    from gradsurgery._attach.attachment import attach
+    from gradsurgery._autograd.custom import custom_gradient
+    from gradsurgery._lightning.callback import GradSurgery
+    from gradsurgery._plan.describe import explain
+
+__all__ = ["GradSurgery", "RuleError", "SurgeryWarning", "attach", "custom_gradient", "explain"]
+
+# Imported on first use, so that a plain loop or the command line does not wait for Lightning.
+_HOMES = {
+    "GradSurgery": "_lightning.callback",
+    "attach": "_attach.attachment",
+    "custom_gradient": "_autograd.custom",
+    "explain": "_plan.describe",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

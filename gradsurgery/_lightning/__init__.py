@@ -1,0 +1,1 @@
+"""The Lightning callback, live edits and dashboards. With `demos`, alone knows Lightning."""

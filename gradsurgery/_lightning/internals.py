@@ -1,0 +1,26 @@
+"""Every private Lightning name that gradsurgery uses. `tests/lightning/test_internals.py` pins their behaviour."""
+
+import sys
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+
+def logged_step(trainer: Trainer) -> int:
+    """The x-axis of `self.log`. Unlike `global_step`, it moves once for a batch that steps several optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def logged_step_in(checkpoint: dict[str, Any]) -> int | None:
+    loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    return loop.get("epoch_loop.state_dict", {}).get("_batches_that_stepped")
+
+
+def is_inside_window(trainer: Trainer) -> bool:
+    """Whether more batches follow before the optimizer steps."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def is_checking_for_duplicates() -> bool:
+    """Whether the Trainer asks for a `state_key` to refuse two equal ones, with advice that does not fit here."""
+    return sys._getframe(2).f_code.co_name == "_validate_callbacks_list"
