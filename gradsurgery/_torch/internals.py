@@ -281,3 +281,8 @@ def loss_scale(scaler: torch.amp.GradScaler) -> Tensor | None:
 def is_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"] is not torch.amp.grad_scaler.OptState.READY
+
+
+def event_file_of(summary_writer: Any) -> Any:
+    """What takes whole events for a TensorBoard `SummaryWriter`. It is opened again if it was closed."""
+    return summary_writer._get_file_writer()
