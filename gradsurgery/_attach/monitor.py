@@ -10,13 +10,13 @@ from torch import Tensor
 
 from gradsurgery._attach.context import Context
 from gradsurgery._attach.live import LiveRule
-from gradsurgery._attach.nonfinite import BackwardOrder
+from gradsurgery._attach.nonfinite import BackwardOrder, output_of, parameters_of
 from gradsurgery._attach.probes import Probe
 from gradsurgery._measure.gauges import Largest, Mean, Norm
 from gradsurgery._measure.histogram import Counts, Histogram
 from gradsurgery._measure.meter import Meter, Sums
 from gradsurgery._measure.parameters import Groups, Peak, PerParameter
-from gradsurgery._plan.index import Entry, parameters_below
+from gradsurgery._plan.index import Entry, ModelIndex, parameters_below
 from gradsurgery._plan.plan import Plan
 from gradsurgery._torch import shards
 
@@ -28,18 +28,19 @@ class Reading:
     step: int
     scalars: dict[str, float] = field(default_factory=dict)
     histograms: dict[str, Counts] = field(default_factory=dict)
-    layers: dict[str, float] = field(default_factory=dict)  # Each module that owns parameters, in model order.
+    layers: dict[str, float] = field(default_factory=dict)  # Those that had a gradient, in model order.
 
 
-def layers_of(plan: Plan) -> dict[str, list[Tensor]]:
-    layers: dict[str, list[Tensor]] = {}
-    for entry in plan.index.parameters:
-        layers.setdefault((entry.parent or entry).name, []).append(entry.thing)
+def layers_of(index: ModelIndex) -> dict[Entry, list[Tensor]]:
+    """The modules that own parameters, in model order."""
+    layers: dict[Entry, list[Tensor]] = {}
+    for entry in index.parameters:
+        layers.setdefault(entry.parent or index.root, []).append(entry.thing)
     return layers
 
 
 class Monitor:
-    def __init__(self, plan: Plan, context: Context, meter: Meter) -> None:
+    def __init__(self, plan: Plan, context: Context, meter: Meter, earlier: "Monitor | None" = None) -> None:
         self._context, self._meter = context, meter
         log, setting, logged = plan.spec.log, context.setting, plan.logged
         every = setting.every_n_steps if log.every_n_steps is None else log.every_n_steps
@@ -50,9 +51,11 @@ class Monitor:
             "module_grad_norm": self._grouped(self._gradients, logged["modules"]),
             "parameter_grad_norm": self._grouped(self._gradients, logged["parameters"]),
         }
-        self._layers = self._gradients.groups(dict(layers_of(plan)))
+        self._layers = self._gradients.groups({layer.name: own for layer, own in layers_of(plan.index).items()})
         self._clipped = Norm(meter)
-        self._peak = Peak(meter, self.every_n_steps) if log.peaks and self.every_n_steps else None
+        self._peak: Peak | None = None
+        if log.peaks and self.every_n_steps:
+            self._peak = Peak(meter, self.every_n_steps, earlier._peak if earlier else None)
         self._loss_scale = Mean(meter)
         self._updated = {id(entry.thing) for entry in logged["updates"]}
         self._updates, self._weights = (PerParameter(meter, [one.thing for one in logged["updates"]]) for _ in range(2))
@@ -61,7 +64,7 @@ class Monitor:
         self._activations = {entry: Norm(meter) for entry in logged["activations"] if self.every_n_steps}
         self.order = BackwardOrder(plan.index)
         self.observers = {
-            entry: Probe(context, gauge, functools.partial(self.order.note, f"the output of {entry.name!r}"))
+            entry: Probe(context, gauge, functools.partial(self.order.note, output_of(entry.name)))
             for entry, gauge in self._activations.items()
         }
         self._measured: set[int] = set()
@@ -120,6 +123,8 @@ class Monitor:
             for gauge in live.gauges.values():
                 if isinstance(gauge, Largest):
                     gauge.flush()
+        if self._peak is not None:
+            self._peak.flush()
         sums = self._meter.read(device)
         reading = Reading(self._context.step, layers=self._layers.norms(sums))
         values = self._scalars(sums) | {tag: value for live in rules for tag, value in _of_rule(live, sums).items()}
@@ -148,14 +153,16 @@ class Monitor:
     def _warn_of_nonfinite(self, reading: Reading, sums: Sums) -> None:
         if all(map(math.isfinite, reading.scalars.values())):
             return
+        tags = [tag for tag, value in reading.scalars.items() if not math.isfinite(value)]
+        tags = [tag for tag in tags if not tag.startswith("update_ratio/")]  # Of weights, not of a gradient.
         scale = self._loss_scale.value(sums)
         if self._context.setting.scaler is not None and (scale is None or scale >= 1):
             return  # The scaler skips this step. Below 1 it is no longer an overflow that a smaller scale would cure.
-        places = {f"the parameters of {name!r}": norm for name, norm in reading.layers.items()}
-        places |= {f"the output of {one.name!r}": gauge.value(sums) or 0 for one, gauge in self._activations.items()}
+        places = {parameters_of(name): norm for name, norm in reading.layers.items()}
+        places |= {output_of(one.name): gauge.value(sums) or 0 for one, gauge in self._activations.items()}
         bad = [place for place, norm in places.items() if not math.isfinite(norm)]
-        bad = bad or [tag for tag, value in reading.scalars.items() if not math.isfinite(value)]
-        self._context.warn("non-finite", self.order.complaint(reading.step, bad))
+        if tags:
+            self._context.warn("non-finite", self.order.complaint(reading.step, bad, tags))
 
 
 def _of_rule(live: LiveRule, sums: Sums) -> dict[str, float | None]:

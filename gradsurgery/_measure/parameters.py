@@ -56,17 +56,29 @@ class Groups:
 class Peak:
     """The largest total of the steps since the last reading. Shards are summed only then."""
 
-    def __init__(self, meter: Meter, steps: int) -> None:
-        self._meter, self._steps = meter, steps
-        self._first = meter.reserve(steps)
+    def __init__(self, meter: Meter, steps: int, earlier: "Peak | None" = None) -> None:
+        """`earlier` holds the steps from before an edit."""
+        self._totals: dict[int, list[tuple[Tensor, float]]] = earlier._totals if earlier else {}
+        since_first = max(self._totals, default=-1) + 1 - min(self._totals, default=0)
+        self._meter, self._steps = meter, steps + since_first
+        self._first = meter.reserve(self._steps)
 
     def add(self, step: int, grads: Sequence[Tensor], loss_scale: Tensor | None) -> None:
         shares: dict[float, list[Tensor]] = {}
         for grad in grads:
             shares.setdefault(share_of_rank(grad, self._meter), []).append(grad)
+        totals = self._totals.setdefault(step, [])
         for share, members in shares.items():
-            total = unscaled(torch.linalg.vector_norm(norms.norms(members)), loss_scale)
-            self._meter.add([self._first + step % self._steps], total, [share], squared=True)
+            each = norms.norms(members)
+            totals.append(
+                (unscaled(torch.linalg.vector_norm(each, dtype=norms.widest(each.device)), loss_scale), share)
+            )
+
+    def flush(self) -> None:
+        for step, totals in self._totals.items():
+            for total, share in totals:
+                self._meter.add([self._first + step % self._steps], total, [share], squared=True)
+        self._totals = {}
 
     def value(self, sums: Sums, *, without_overflows: bool) -> float | None:
         slots = slice(self._first, self._first + self._steps)

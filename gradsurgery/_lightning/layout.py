@@ -1,0 +1,63 @@
+"""The charts of TensorBoard's Custom Scalars tab."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gradsurgery._plan.plan import Plan, PlannedRule
+
+_SYMBOLS = 5  # TensorBoard gives a run one colour, and tells its lines apart by this many symbols.
+_FAMILIES = {
+    "modules": ("module_grad_norm/", "Modules"),
+    "activations": ("activation_grad_norm/", "Activations"),
+}
+
+
+class _Chart(NamedTuple):
+    title: str
+    tags: list[str]  # One that ends in a slash stands for all below it.
+
+
+class Layout:
+    """Charts are added and never dropped: the curves of a rule that an edit removed are still worth a look."""
+
+    def __init__(self) -> None:
+        self._charts: dict[str, list[str]] = {}
+
+    def add(self, plan: Plan) -> None:
+        for title, tags in _charts(plan):
+            self._charts[title] = list(dict.fromkeys([*self._charts.get(title, ()), *tags]))
+
+    def categories(self, prefix: str) -> dict[str, dict[str, tuple[str, list[str]]]]:
+        # One category: when TensorBoard merges runs, it loses charts of those that the first run lacks.
+        charts = {title: ("Multiline", [_regex(prefix + tag) for tag in tags]) for title, tags in self._charts.items()}
+        return {f"{prefix}Gradient norms": charts}
+
+
+def _regex(tag: str) -> str:
+    return re.escape(tag) + ("" if tag.endswith("/") else "$")
+
+
+def _charts(plan: Plan) -> Iterator[_Chart]:
+    yield _Chart("Total", ["grad_norm/total", "grad_norm/clipped", "grad_norm/peak"])
+    for setting, (family, title) in _FAMILIES.items():
+        entries = plan.logged[setting]
+        if entries:
+            yield _Chart(title, [family])
+        if len(entries) > 2 * _SYMBOLS:
+            spread = [entries[at * (len(entries) - 1) // (_SYMBOLS - 1)] for at in range(_SYMBOLS)]
+            yield _Chart(f"{title}: {_SYMBOLS} from first to last", [family + entry.name for entry in spread])
+    for planned in plan.rules:
+        yield from _charts_of_rule(planned)
+
+
+def _charts_of_rule(planned: PlannedRule) -> Iterator[_Chart]:
+    tags = planned.rule.tags([site.name for sites in planned.partners.values() for site in sites])
+    for words, chosen in (
+        ("before and after", [tag for tag in tags if tag in ("before", "after")]),
+        ("bytes before and after", [tag for tag in tags if tag.startswith("bytes_")]),
+        ("heads", [tag for tag in tags if tag.startswith("norm/")]),
+        ("cosines of heads", [tag for tag in tags if tag.startswith("cosine/")]),
+    ):
+        if chosen:
+            yield _Chart(f"Rule {planned.name}: {words}", [f"rules/{planned.name}/{tag}" for tag in chosen])

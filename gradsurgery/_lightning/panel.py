@@ -1,0 +1,31 @@
+"""One revision of the rules, as Markdown for TensorBoard's Text tab."""
+
+import re
+from typing import Any
+
+from gradsurgery._plan.describe import describe
+from gradsurgery._plan.plan import Plan
+
+
+def revision_text(step: int, plan: Plan, config: dict[str, Any], changes: str) -> str:
+    parts = [f"**Edit at step {step}**", _verbatim(changes)] if changes else []
+    parts += [f"**The plan from step {step}**", _verbatim(describe(plan))]
+    if config["rules"] or config.get("log"):
+        parts += ["**The resolved rules**", _verbatim("\n".join(_outline(config)))]
+    return "\n\n".join(parts)
+
+
+def _verbatim(text: str) -> str:
+    """All that comes from the user goes through here, so that no name becomes a link, an image or emphasis."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"
+
+
+def _outline(block: dict[str, Any]) -> list[str]:
+    lines = []
+    for key, value in block.items():
+        if isinstance(value, dict) and value:
+            lines += [f"{key}:", *(f"  {line}" for line in _outline(value))]
+        else:
+            lines.append(f"{key}: {value}")
+    return lines
