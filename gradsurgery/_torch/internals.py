@@ -67,9 +67,16 @@ NO_BACKWARD = -1
 backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 
-def nodes_of_this_backward() -> list[Node]:
-    with torch.autograd.set_multithreading_enabled(False):
-        return list(torch._C._current_graph_task_execution_order())  # type: ignore[attr-defined]
+def roots_of_running_backward() -> list[Any]:
+    """The tensors or gradient edges from which backward was started. A device's nodes run on another thread."""
+    roots = []
+    for innermost in sys._current_frames().values():
+        frame: FrameType | None = innermost
+        while frame is not None:
+            if frame.f_code is torch.autograd.graph._engine_run_backward.__code__:
+                roots += frame.f_locals["t_outputs"]
+            frame = frame.f_back
+    return roots
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:
@@ -286,3 +293,10 @@ def is_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) 
 def event_file_of(summary_writer: Any) -> Any:
     """What takes whole events for a TensorBoard `SummaryWriter`. It is opened again if it was closed."""
     return summary_writer._get_file_writer()
+
+
+# Torch function modes, and custom Functions
+
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack  # Outermost first.
+under_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
