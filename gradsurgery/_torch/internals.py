@@ -300,3 +300,4 @@ def event_file_of(summary_writer: Any) -> Any:
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack  # Outermost first.
 under_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+set_grad_mode: Callable[[bool], None] = torch._C._set_grad_enabled  # A tenth of the cost of `with enable_grad()`.
