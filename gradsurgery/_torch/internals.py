@@ -301,3 +301,19 @@ function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_
 under_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 set_grad_mode: Callable[[bool], None] = torch._C._set_grad_enabled  # A tenth of the cost of `with enable_grad()`.
+
+
+# Saved tensors, continued
+
+running_node: Callable[[], Node] = torch._C._current_autograd_node
+has_storage: Callable[[Tensor], bool] = torch._C._has_storage
+
+
+def result_shape(node: Node) -> Sequence[int]:
+    return node._input_metadata[0].shape
+
+
+def code_that_saves() -> CodeType | None:
+    """For a pack hook to call: the Python function whose op is saving."""
+    frame = sys._getframe(1).f_back
+    return None if frame is None else frame.f_code
