@@ -12,9 +12,16 @@ from gradsurgery._rules.function import SwapFunction
 from gradsurgery._rules.transfer import Transfer
 
 
+def _ddp_wrappers(model: nn.Module) -> list[nn.parallel.DistributedDataParallel]:
+    return [one for one in model.modules() if isinstance(one, nn.parallel.DistributedDataParallel)]
+
+
 def needs_every_gradient(model: nn.Module) -> bool:
-    wrappers = (one for one in model.modules() if isinstance(one, nn.parallel.DistributedDataParallel))
-    return any(not one.find_unused_parameters and not one.static_graph for one in wrappers)
+    return any(not one.find_unused_parameters and not one.static_graph for one in _ddp_wrappers(model))
+
+
+def has_static_graph(model: nn.Module) -> bool:
+    return any(one.static_graph for one in _ddp_wrappers(model))
 
 
 def hider_of_gradients(model: nn.Module, strategy: object = None) -> str | None:
@@ -85,6 +92,18 @@ def check_edit(plan: Plan, before: Plan, setting: Setting) -> None:
                     f"it may cut off {listed(names)}, and this run's DDP needs `find_unused_parameters=True` for that."
                 )
                 plan.spec.document.report(("rules", planned.name), f"{message} Restart with the rule in the file.")
+
+
+def check_static_graph(plan: Plan, before: Plan) -> None:
+    """Under DDP's `static_graph`, the parameters that get a gradient must stay those of the first step."""
+    old, new = (
+        {(one.name, planned.rule.from_step, planned.rule.until_step) for planned in rules for one in _bypassed(planned)}
+        for rules in (before.rules, plan.rules)
+    )
+    if old != new:
+        names = listed(sorted({name for name, *_ in old ^ new}))
+        message = f"it may change whether {names} get a gradient, which DDP's `static_graph=True` forbids."
+        plan.spec.document.report(("rules",), f"{message} Restart with the new rules.")
 
 
 def _bypassed(planned: PlannedRule) -> list[Entry]:

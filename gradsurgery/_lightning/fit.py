@@ -1,158 +1,178 @@
-"""One fit: drives the engine's clock from the Trainer's, and records each revision of the rules."""
+"""One fit: its rules from step to step, and what a checkpoint keeps of them."""
 
 import dataclasses
-import os
-from typing import Any
 
 from lightning.pytorch import Trainer
-from torch.optim import Optimizer
 
 from gradsurgery._attach.context import ANY_LENGTH
-from gradsurgery._attach.surgery import Prepared, Surgery
-from gradsurgery._errors import Misfit, RuleError
+from gradsurgery._attach.surgery import Prepared
 from gradsurgery._lightning import internals
-from gradsurgery._lightning.dashboard import Dashboard
-from gradsurgery._lightning.editors import Fixed, Replayed, Watched
-from gradsurgery._lightning.memory import Memory, on_device, storable
-from gradsurgery._lightning.setting import has_loggers, length_of, setting_of
-from gradsurgery._plan.describe import describe
-from gradsurgery._plan.index import ModelIndex
-from gradsurgery._spec.history import write_history
-from gradsurgery._spec.record import difference, plain, recorded
-from gradsurgery._torch.internals import is_unscaled
+from gradsurgery._lightning.editors import Fixed
+from gradsurgery._lightning.journal import Journal
+from gradsurgery._lightning.memory import Memory
+from gradsurgery._lightning.setting import assumed_pace, is_endless, length_of, saves_on_exception, setting_of
+from gradsurgery._lightning.states import States, gathered_states, own_states, restore_states
+from gradsurgery._lightning.steps import Steps
+from gradsurgery._plan.plan import Plan
+
+# How far a resume can move Lightning's count from the steps that were done. Any more, and the user has moved it.
+_MOST_DRIFT = 2
 
 
-class Fit:
+class Fit(Steps):
     def __init__(self, trainer: Trainer, editor: Fixed) -> None:
-        self._trainer, self._editor = trainer, editor
-        setting = setting_of(trainer, trains=True, total_steps=ANY_LENGTH)
-        self.surgery = Surgery(ModelIndex(trainer.lightning_module), setting)
-        self.memory = Memory()
-        self.has_begun = False
-        self._is_first_rank = setting.ranks.rank == 0
-        self._dashboard: Dashboard | None = None
-        self._history_path: str | None = None
-        self._is_in_step = False
+        super().__init__(
+            trainer, setting_of(trainer, trains=True, total_steps=None if is_endless(trainer) else ANY_LENGTH)
+        )
+        self._editor = editor
+        self._journal: Journal | None = None
+        self._steps_done = 0
+        self._resumes = False
+        self._pace: int | None = None
+        self._copies_states = saves_on_exception(trainer)
+        self._before_step: Memory | None = None
+        self._at_end: Memory | None = None
 
-    def attach(self) -> None:
-        """The rules of step 0, for the sanity check and for tuners. The step and the length are not known yet."""
-        self._spec = self._editor.first(0)
-        self.surgery.adopt(self.surgery.prepare(self._spec))
-        self._begin_step(0)
-        self.surgery.end_batch()
+    @property
+    def has_begun(self) -> bool:
+        return self._journal is not None
 
-    def begin(self, earlier: Memory | None) -> None:
-        """Training starts. `earlier` is from a checkpoint, or from the last fit of this callback."""
-        trainer, surgery = self._trainer, self.surgery
+    @property
+    def plan(self) -> Plan:
+        assert self.surgery.plan is not None
+        return self.surgery.plan
+
+    # Start and end
+
+    def attach(self, earlier: Memory | None) -> None:
+        """For the sanity check. The length of the run is not known yet, nor the step of a checkpoint."""
+        step = 0 if earlier is None else earlier.last_step
+        if earlier is not None:
+            self._set_length(earlier.total_steps or self.surgery.context.setting.total_steps)
+        self.surgery.adopt(self.surgery.prepare(self._editor.first(step)))
+        self.surgery.move_to(step)
+
+    def begin(self, earlier: Memory | None, *, resumes: bool) -> None:
+        """Training starts. `earlier` is from a checkpoint, or from the last fit of this Trainer."""
+        trainer, surgery, editor = self._trainer, self.surgery, self._editor
         step = internals.logged_step(trainer)
-        surgery.context.setting = dataclasses.replace(surgery.context.setting, total_steps=length_of(trainer))
-        self._editor.check_all(surgery)
-        prepared = surgery.prepare(self._editor.first(step) if isinstance(self._editor, Replayed) else self._spec)
-        surgery.adopt(prepared)
-        self.memory = Memory(max(step - 1, 0), surgery.context.setting.total_steps)
-        self._restore(earlier if step > 0 or (earlier and earlier.is_from_checkpoint) else None, prepared)
-        folder = trainer.log_dir  # A collective, so every rank asks.
-        if self._is_first_rank:
-            self._dashboard = Dashboard(trainer.loggers) if has_loggers(trainer) else None
-            if folder is not None and (has_loggers(trainer) or isinstance(self._editor, Watched)):
-                self._history_path = os.path.join(folder, "gradsurgery", "history.yaml")
-        self.has_begun = True
-        self._record(step, prepared, is_edit=False)
-        surgery.move_to(self.memory.step)
+        if resumes and earlier is not None and abs(earlier.steps_done - step) <= _MOST_DRIFT:
+            step, self._resumes = earlier.steps_done, True
+        self._steps_done, self._pace = step, assumed_pace(trainer)
+        self._set_length(length_of(trainer))
+        surgery.adopt(surgery.prepare(editor.at_start(step, self.plan.spec, surgery)))
+        earlier = earlier or Memory()
+        restore_states(surgery, earlier)
+        journal = Journal(trainer, surgery.context, editor, earlier.revisions)
+        if resumes and editor.reports_differences and (changes := journal.changes_in(self.plan)):
+            message = f"the given rules differ from the checkpoint's, and the given ones hold: {changes}."
+            surgery.context.warn("resume", f"{self.plan.spec.document.name}: {message}")
+        self._journal = journal
+        journal.record(step, self.plan, below=self._length_in_words(earlier.total_steps))
+        surgery.move_to(max(step - 1, 0))  # A resumed run may begin with the validation of its last step.
 
-    def begin_batch(self, batch: Any) -> None:
-        if not self._is_in_step:
-            step = internals.logged_step(self._trainer)
-            prepared = self._editor.edit(step, self.surgery)
-            if prepared is not None and difference(self.memory.revisions[-1]["config"], recorded(prepared.plan.spec)):
-                self.surgery.adopt(prepared)
-                self._record(step, prepared, is_edit=True)
-            self._begin_step(step)
-            self.memory.step, self._is_in_step = step, True
-        self.surgery.begin_batch(batch)
+    def end(self) -> None:
+        """Training has ended on all ranks."""
+        self._at_end = self.remembered()
+        self.surgery.judge_at_end(alone=False)
+        if self._journal is not None:
+            self._journal.close()
 
-    def on_gradients(self, optimizer: Optimizer) -> None:
-        context = self.surgery.context
-        hooks = self.surgery.stepper.hooks_of(optimizer) if context.setting.hides_gradients is None else None
-        if hooks is not None:
-            # Lightning leaves the unscaling to a fused optimizer.
-            scaler = context.setting.scaler
-            hooks.announce(None if scaler is None or is_unscaled(scaler, hooks.optimizer) else context.loss_scale())
-
-    def end_batch(self) -> None:
-        if internals.is_inside_window(self._trainer):
-            self.surgery.end_batch()
-            return
-        self._is_in_step = False
-        reading = self.surgery.end_step()
-        if reading is not None and self._dashboard is not None:
-            self._dashboard.on_reading(reading)
-
-    def close(self) -> None:
+    def close(self) -> Memory | None:
+        """May run on one rank alone, after an exception."""
+        memory = self._at_end or (self._remembered_alone() if self.has_begun else None)
+        self._before_step = None
         try:
             self.surgery.remove()
         finally:
             self._editor.close()
-        self.memory.states = {live.planned.name: [live.states] for live in self.surgery.rules if live.states}
-        self.flush()
+            if self._journal is not None:
+                self._journal.close()
+        return memory
 
-    def flush(self) -> None:
-        """The last writes, while the loggers are still open."""
-        dashboard, self._dashboard = self._dashboard, None
-        if dashboard is not None:
-            dashboard.close()
+    def reattach(self) -> None:
+        """After a tuner's trial in mid-run."""
+        self.surgery.adopt(self.surgery.prepare(self.plan.spec))
+        self.surgery.move_to(self.surgery.context.step)
+        self._is_in_step = False
 
-    def remembered(self) -> Memory:
-        """With the rules' states. Those of activations differ between ranks, so all ranks must ask together."""
-        states = {}
+    def _set_length(self, total_steps: int | None) -> None:
+        context = self.surgery.context
+        context.setting = dataclasses.replace(context.setting, total_steps=total_steps)
+
+    def _length_in_words(self, before: int | None = None) -> str:
+        total = self.surgery.context.setting.total_steps
+        if not any(planned.rule.percentages for planned in self.plan.rules):
+            return ""
+        return f"  100% is {total} steps" + ("" if before in (None, total) else f", and was {before} so far")
+
+    # Steps
+
+    def _turn_to_next_step(self) -> int:
+        if self._resumes:
+            # Lightning counts a batch that failed and then its repeat, which would shift every schedule by one.
+            internals.set_logged_step(self._trainer, self._steps_done)
+            self._resumes = False
+        step = self._steps_done = internals.logged_step(self._trainer)
+        self._before_step = None  # One copy at a time.
+        self._before_step = self._memory(own_states(self.surgery, copy=self._copies_states))
+        prepared = self._editor.edit(step, self.surgery)
+        if prepared is not None:
+            self._take(step, prepared)
+        return step
+
+    def _take(self, step: int, prepared: Prepared) -> None:
+        assert self._journal is not None
+        changes, before = self._journal.changes_in(prepared.plan), self.plan.spec.rules
+        if not changes:
+            return
+        self.surgery.adopt(prepared)
+        heading = f"gradsurgery: edit at step {step}: {changes}"
+        self._journal.record(step, prepared.plan, above=heading, below=self._length_in_words())
         for live in self.surgery.rules:
-            if live.rule.keeps_state:
-                try:
-                    own = storable(live.states)
-                except Misfit as misfit:
-                    raise RuleError(f"{live.planned.label}: {misfit}") from None
-                states[live.planned.name] = live.context.setting.ranks.gathered(own) if live.sites else [own]
-        return dataclasses.replace(self.memory, revisions=list(self.memory.revisions), states=states)
+            if live.window[1] <= step and before.get(live.planned.name) is None:
+                message = "it will never act, because its 'until_step' has passed. Steps count from the run's start."
+                self.surgery.context.warn((live.planned.label, "idle"), f"{live.planned.label}: {message}")
 
-    def restore_states(self, earlier: Memory) -> None:
-        """Of the rules that have not changed since."""
-        before = earlier.revisions[-1]["config"]["rules"] if earlier.revisions else {}
-        for live in self.surgery.rules:
-            name = live.planned.name
-            ranks = earlier.states.get(name) if before.get(name) == plain(live.rule) else None
-            live.states = (
-                on_device(ranks[live.context.setting.ranks.rank % len(ranks)], self.surgery.device) if ranks else {}
+    def _end_step(self) -> None:
+        self._steps_done, self._before_step = self._steps_done + 1, None
+        reading = self.surgery.end_step()
+        if reading is not None and self._journal is not None and self._journal.dashboard is not None:
+            self._journal.dashboard.on_reading(reading)
+        if self._pace is not None and self._trainer.global_step != self._pace * self._steps_done:
+            self._warn_of_pace()
+
+    def _warn_of_pace(self) -> None:
+        planned = next((one for one in self.plan.rules if one.rule.percentages), None)
+        if planned is not None:
+            self._pace = None
+            self.surgery.context.warn(
+                "pace",
+                f"{planned.label}: its percentage is of {self.surgery.context.setting.total_steps} steps, which is "
+                "what `max_steps` comes to if each optimizer steps once in every batch. This model steps them "
+                "otherwise. Limit the run by `max_epochs` alone, or give a count of steps.",
             )
 
-    def _begin_step(self, step: int) -> None:
-        if self.surgery.context.setting.hides_gradients is None:
-            self.surgery.stepper.watch(self._trainer.optimizers)
-        self.surgery.begin_step(step)
+    # Checkpoints
 
-    def _restore(self, earlier: Memory | None, prepared: Prepared) -> None:
-        self.restore_states(earlier or Memory())
-        if earlier is None or not earlier.revisions:
-            return
-        self.memory.revisions = list(earlier.revisions)
-        changes = difference(earlier.revisions[-1]["config"], recorded(prepared.plan.spec))
-        if changes and earlier.is_from_checkpoint and not isinstance(self._editor, Replayed):
-            message = f"the given rules differ from the checkpoint's, and the given ones hold: {changes}."
-            self.surgery.context.warn("resume", f"{prepared.plan.spec.document.name}: {message}")
+    def remembered(self) -> Memory:
+        """All ranks must ask together, unless the run has failed."""
+        if self._trainer.interrupted:
+            return self._remembered_alone()
+        return self._memory(gathered_states(self.surgery))
 
-    def _record(self, step: int, prepared: Prepared, *, is_edit: bool) -> None:
-        revisions, config = self.memory.revisions, recorded(prepared.plan.spec)
-        changes = difference(revisions[-1]["config"], config) if revisions else None
-        if changes != "":
-            revisions.append({"step": step, "config": config})
-        if not self._is_first_rank:
-            return
-        heading = f"gradsurgery: edit at step {step}: {changes}\n" if is_edit else ""
-        print(heading + describe(prepared.plan), flush=True)
-        if self._dashboard is not None:
-            self._dashboard.on_rules(step, prepared.plan, config, is_edit=bool(changes))
-        if self._history_path is not None:
-            try:
-                write_history(self._history_path, revisions)
-            except OSError as error:
-                message = f"the history cannot be written ({error}). The run goes on, and its checkpoints hold it too."
-                self.surgery.context.warn("history", f"{self._history_path}: {message}")
+    def _remembered_alone(self) -> Memory:
+        """A resumed run repeats the step that failed, so neither its edit nor its gradients may show."""
+        if self._before_step is not None and not self._is_step_done():
+            return dataclasses.replace(self._before_step, is_from_failure=True)
+        return dataclasses.replace(self._memory(own_states(self.surgery)), is_from_failure=True)
+
+    def _memory(self, states: States) -> Memory:
+        assert self._journal is not None
+        total_steps = self.surgery.context.setting.total_steps
+        return Memory(self._steps_done + self._is_step_done(), total_steps, self._journal.revisions, states)
+
+    def _is_step_done(self) -> bool:
+        """A callback that comes before this one sees the end of a step first."""
+        trainer = self._trainer
+        return self._is_in_step and internals.is_batch_done(trainer) and not internals.is_inside_window(trainer)

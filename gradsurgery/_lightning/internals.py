@@ -1,4 +1,4 @@
-"""Every private Lightning name that gradsurgery uses. `tests/lightning/test_internals.py` pins their behaviour."""
+"""Every private Lightning name that gradsurgery uses. `tests/lightning/test_lightning_internals.py` pins each."""
 
 import sys
 from typing import Any
@@ -11,6 +11,10 @@ def logged_step(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
+def set_logged_step(trainer: Trainer, step: int) -> None:
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
 def logged_step_in(checkpoint: dict[str, Any]) -> int | None:
     loop = checkpoint.get("loops", {}).get("fit_loop", {})
     return loop.get("epoch_loop.state_dict", {}).get("_batches_that_stepped")
@@ -21,6 +25,17 @@ def is_inside_window(trainer: Trainer) -> bool:
     return trainer.fit_loop._should_accumulate()
 
 
+def is_batch_done(trainer: Trainer) -> bool:
+    """If not, a run that resumes from here repeats the batch."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    return progress.processed == progress.ready
+
+
 def is_checking_for_duplicates() -> bool:
     """Whether the Trainer asks for a `state_key` to refuse two equal ones, with advice that does not fit here."""
     return sys._getframe(2).f_code.co_name == "_validate_callbacks_list"
+
+
+def tag_prefix(logger: Any) -> str:
+    """What a TensorBoardLogger puts before each tag."""
+    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""

@@ -1,92 +1,102 @@
 """What outlasts a fit: the callback's state in checkpoints, and what later evaluation goes by."""
 
-import json
+import contextlib
+import dataclasses
 import os
 import tempfile
 import uuid
+import warnings
 import weakref
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from lightning_utilities import apply_to_collection
-from torch import Tensor
 
-from gradsurgery._errors import Misfit, RuleError
+from gradsurgery._errors import Misfit, RuleError, SurgeryWarning
+from gradsurgery._lightning.states import States, storable
 
 VERSION = 1
+_KINDS: dict[str, Any] = {"steps_done": int, "total_steps": int | None, "revisions": list, "states": dict}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Memory:
-    step: int = 0  # The last one that was trained.
+    steps_done: int = 0
     total_steps: int | None = None
     revisions: list[dict[str, Any]] = field(default_factory=list)  # Each has a `step` and a `config`.
-    states: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # By rule, then rank, then site.
-    is_from_checkpoint: bool = False
+    states: States = field(default_factory=dict)  # They belong to the last revision.
+    is_from_failure: bool = False
+
+    @property
+    def last_step(self) -> int:
+        return max(self.steps_done - 1, 0)
 
     def config_at(self, step: int) -> dict[str, Any]:
         revision = next((one for one in reversed(self.revisions) if one["step"] <= step), self.revisions[0])
         return revision["config"]
 
     def as_state(self) -> dict[str, Any]:
-        kept = ("step", "total_steps", "revisions", "states")
-        return {"version": VERSION, **{name: storable(getattr(self, name)) for name in kept}}
+        states = {}
+        for name, of_ranks in self.states.items():
+            try:
+                states[name] = storable(of_ranks)
+            except Misfit as misfit:
+                if not self.is_from_failure:
+                    raise RuleError(f"rule {name!r}: {misfit}") from None
+                # This is the last chance to save the weights.
+                warnings.warn(f"rule {name!r}: {misfit} This checkpoint leaves it out.", SurgeryWarning, stacklevel=2)
+        return {
+            "version": VERSION,
+            "steps_done": self.steps_done,
+            "total_steps": self.total_steps,
+            "revisions": storable(self.revisions),
+            "states": states,
+        }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Memory":
         version = state.get("version")
-        if version != VERSION:
+        if isinstance(version, int) and version > VERSION:
             raise RuleError(
-                f"the checkpoint holds gradsurgery state of version {version!r}, and this gradsurgery reads "
+                f"the checkpoint holds gradsurgery state of version {version}, and this gradsurgery reads "
                 f"version {VERSION}. Upgrade gradsurgery."
             )
-        return cls(state["step"], state["total_steps"], state["revisions"], state["states"], is_from_checkpoint=True)
+        if version != VERSION or not all(isinstance(state.get(key, ...), kind) for key, kind in _KINDS.items()):
+            raise RuleError(
+                "the checkpoint's gradsurgery state is damaged. Use another checkpoint, or delete "
+                "`checkpoint['callbacks']['GradSurgery']` to go on without the rules' states and history."
+            )
+        return cls(**{key: state[key] for key in _KINDS})
 
 
-def storable(value: Any) -> Any:
-    """A copy on the host, of only what `torch.load(weights_only=True)` accepts."""
-    if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)
-    if isinstance(value, np.generic):
-        return value.item()
-    if type(value) in (dict, OrderedDict):
-        return {storable(key): storable(item) for key, item in value.items()}
-    if type(value) in (list, tuple, set):
-        return type(value)(map(storable, value))
-    if value is None or type(value) in (bool, int, float, complex, str, bytes):
-        return value
-    raise Misfit(
-        f"its state holds a {type(value).__name__}, which a checkpoint could not load with `weights_only=True`. "
-        "Keep only tensors, numbers, strings, and lists and dicts of those."
-    )
-
-
-def on_device(state: Any, device: torch.device) -> Any:
-    return apply_to_collection(state, Tensor, lambda tensor: tensor.to(device))
-
-
-class Handover:
-    """Under `ddp_spawn` a copy of the callback trains. This brings its memory back for later evaluation."""
+class Past:
+    """What a callback has seen so far. Under `ddp_spawn` a copy of it does the work, so this comes back in a file."""
 
     def __init__(self) -> None:
+        self.fit: Memory | None = None
+        self.weights: Memory | None = None  # Of the fit or the checkpoint that the model's weights last came from.
         self._owner = os.getpid()
-        self._path = Path(tempfile.gettempdir(), f"gradsurgery-{uuid.uuid4().hex}.json")
+        self._path = Path(tempfile.gettempdir(), f"gradsurgery-{uuid.uuid4().hex}.pt")
         weakref.finalize(self, _discard, self._path, self._owner)
 
-    def leave(self, memory: Memory) -> None:
+    def hand_back(self) -> None:
         if os.getpid() == self._owner:
-            self._path.unlink(missing_ok=True)
-        else:
-            self._path.write_text(json.dumps([memory.step, memory.total_steps, memory.revisions]))
+            return
+        # A later spawned fit starts at step 0, so it needs no states.
+        both = [one and dataclasses.replace(one, states={}).as_state() for one in (self.fit, self.weights)]
+        self._path.touch(mode=0o600)
+        torch.save(both, self._path)
 
-    def collect(self) -> Memory | None:
-        return Memory(*json.loads(self._path.read_text())) if self._path.exists() else None
+    def collect(self) -> "Past":
+        if self._path.exists():
+            both = torch.load(self._path, weights_only=True)
+            self.fit, self.weights = (one and Memory.from_state(one) for one in both)
+            _discard(self._path, self._owner)
+        return self
 
 
 def _discard(path: Path, owner: int) -> None:
     if os.getpid() == owner:
-        path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            path.unlink()

@@ -1,6 +1,7 @@
 """What the engine needs to know about a Trainer."""
 
 import math
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -15,6 +16,10 @@ def is_a(thing: object, *names: str) -> bool:
     return any(base.__name__ in names for base in type(thing).__mro__)
 
 
+def callbacks_of(trainer: Trainer) -> list[Any]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
 def has_loggers(trainer: Trainer) -> bool:
     return any(not is_a(logger, "DummyLogger") for logger in trainer.loggers)
 
@@ -23,8 +28,17 @@ def ranks_of(trainer: Trainer) -> Ranks:
     return Ranks.of() if trainer.world_size > 1 else Ranks()
 
 
+def wrapped_model(trainer: Trainer) -> torch.nn.Module:
+    return trainer.lightning_module if trainer.strategy.model is None else trainer.strategy.model
+
+
+def saves_on_exception(trainer: Trainer) -> bool:
+    callbacks = callbacks_of(trainer)
+    return any(is_a(one, "OnExceptionCheckpoint") or getattr(one, "save_on_exception", False) for one in callbacks)
+
+
 def setting_of(trainer: Trainer, *, trains: bool, total_steps: int | None) -> Setting:
-    model = trainer.strategy.model or trainer.lightning_module
+    model = wrapped_model(trainer)
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     return Setting(
         trains=trains,
@@ -40,17 +54,42 @@ def setting_of(trainer: Trainer, *, trains: bool, total_steps: int | None) -> Se
     )
 
 
+def is_endless(trainer: Trainer) -> bool:
+    """Known before the data is loaded."""
+    return trainer.max_steps < 0 and (trainer.max_epochs is None or trainer.max_epochs < 0)
+
+
 def length_of(trainer: Trainer) -> int | None:
-    """In steps, once the data is loaded. `estimated_stepping_batches` misses the two cases handled here."""
-    limits = []
-    if trainer.max_steps > 0:
-        limits.append(math.ceil(trainer.max_steps / max(len(trainer.optimizers), 1)))  # It counts each optimizer.
+    """In steps, once the data is loaded.
+
+    `estimated_stepping_batches` is wrong for several optimizers, and for an accumulation that changes.
+    """
+    limits = [_steps_in_max_steps(trainer), _steps_in_epochs(trainer)]
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+def assumed_pace(trainer: Trainer) -> int | None:
+    """How fast `global_step` must move for `length_of` to be right, where only the model decides that."""
+    rests_on_max_steps = trainer.max_steps > 0 and length_of(trainer) == _steps_in_max_steps(trainer)
+    is_manual = not trainer.lightning_module.automatic_optimization
+    return len(trainer.optimizers) if is_manual and rests_on_max_steps else None
+
+
+def _steps_in_max_steps(trainer: Trainer) -> int | None:
+    """`max_steps` counts each optimizer."""
+    return math.ceil(trainer.max_steps / max(len(trainer.optimizers), 1)) if trainer.max_steps > 0 else None
+
+
+def _steps_in_epochs(trainer: Trainer) -> int | None:
     epochs, batches = trainer.max_epochs, trainer.num_training_batches
-    if epochs is not None and epochs > 0 and math.isfinite(batches):
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        scheduler = next((one for one in callbacks if is_a(one, "GradientAccumulationScheduler")), None)
-        if scheduler is None:
-            limits.append(epochs * math.ceil(batches / trainer.accumulate_grad_batches))
-        else:
-            limits.append(sum(math.ceil(batches / scheduler.get_accumulate_grad_batches(at)) for at in range(epochs)))
-    return min(limits, default=None)
+    if epochs is None or epochs <= 0 or not math.isfinite(batches):
+        return None
+    scheduler = None
+    for callback in callbacks_of(trainer):
+        if is_a(callback, "StochasticWeightAveraging"):
+            epochs = callback.swa_end + 1  # It may add an epoch that only updates batch norms.
+        elif is_a(callback, "GradientAccumulationScheduler"):
+            scheduler = callback
+    if scheduler is None:
+        return epochs * math.ceil(batches / trainer.accumulate_grad_batches)
+    return sum(math.ceil(batches / scheduler.get_accumulate_grad_batches(epoch)) for epoch in range(epochs))

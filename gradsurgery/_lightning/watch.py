@@ -42,7 +42,7 @@ class FileWatch:
             try:
                 content = read_bytes(self._path)
             except (Unreadable, OSError) as error:
-                content = str(error)
+                content = seen if isinstance(seen, str) else str(error)  # Its hint changes with the folder's files.
             if content != seen:
                 seen, since = content, time.monotonic()
             elif time.monotonic() - since >= SETTLE_SECONDS:

@@ -1,6 +1,7 @@
 """The rules of a run over time, as `history.yaml` holds them."""
 
 import contextlib
+import itertools
 import os
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import yaml
 from gradsurgery._rules.fields import shown
 from gradsurgery._spec import text
 from gradsurgery._spec.document import Document, Unquoted
-from gradsurgery._spec.load import Recorded
+from gradsurgery._spec.load import Recorded, load
 from gradsurgery._spec.parse import parse
 from gradsurgery._spec.record import UNRECORDED
 
@@ -22,6 +23,15 @@ _DUMPER: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 class Revision(NamedTuple):
     step: int
     source: Recorded
+
+
+class History(NamedTuple):
+    path: str
+    revisions: list[Revision]
+
+    def at(self, step: int) -> Revision:
+        """The first revision also holds before its step."""
+        return next((one for one in reversed(self.revisions) if one.step <= step), self.revisions[0])
 
 
 class _Dumper(_DUMPER):  # type: ignore[misc]
@@ -41,15 +51,28 @@ def as_yaml(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
+def _content(revisions: list[dict[str, Any]]) -> bytes:
+    return as_yaml({"version": VERSION, "revisions": revisions}).encode()
+
+
+def keep_other_history(path: str, revisions: list[dict[str, Any]]) -> None:
+    """Some loggers give all runs one folder. Edits that these revisions do not continue are nowhere else."""
+    system, path = fsspec.core.url_to_fs(path)
+    found = system.cat_file(path) if system.isfile(path) else b""
+    if found.count(b"\n- step:") > 1 and not _content(revisions).startswith(found):
+        names = (f"{path.removesuffix('.yaml')}.{number}.yaml" for number in itertools.count(1))
+        system.mv(path, next(name for name in names if not system.exists(name)))
+
+
 def write_history(path: str, revisions: list[dict[str, Any]]) -> None:
     """A kill leaves the old file or the new one, never half of either."""
-    content = as_yaml({"version": VERSION, "revisions": revisions}).encode()
+    content = _content(revisions)
     system, path = fsspec.core.url_to_fs(path)
     system.makedirs(os.path.dirname(path), exist_ok=True)
     if "file" not in system.protocol:
         system.pipe_file(path, content)  # An object store replaces an object whole.
         return
-    draft = f"{path}.tmp"
+    draft = f"{path}.{os.getpid()}.tmp"
     try:
         with open(draft, "wb") as file:
             file.write(content)
@@ -57,11 +80,12 @@ def write_history(path: str, revisions: list[dict[str, Any]]) -> None:
             os.fsync(file.fileno())
         os.replace(draft, path)
     finally:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             os.remove(draft)
 
 
-def read_history(path: "str | os.PathLike[str]") -> list[Revision]:
+def read_history(path: "str | os.PathLike[str]", allowed: tuple[str, ...] = ()) -> History:
+    """Raises every problem that shows without a model, such as an object that cannot be imported."""
     document = Document(os.fspath(path))
     try:
         content = text.decode(text.read_bytes(os.path.expanduser(path), _MOST_BYTES))
@@ -71,10 +95,14 @@ def read_history(path: "str | os.PathLike[str]") -> list[Revision]:
         if parse(content, document, most_values=_MOST_VALUES, extra_depth=3):
             _check(document)
     document.raise_problems()
-    return [
+    revisions = [
         Revision(int(one["step"]), Recorded(document.name, one["config"], f" (from step {one['step']})"))
         for one in document.tree["revisions"]
     ]
+    for revision in revisions:
+        document.problems += load(revision.source, allowed).document.problems
+    document.raise_problems()
+    return History(os.path.realpath(os.path.expanduser(path)), revisions)
 
 
 def _check(document: Document) -> None:

@@ -18,6 +18,14 @@ def recorded(spec: Spec) -> dict[str, Any]:
     return config | ({"log": plain(spec.log)} if spec.log.model_fields_set else {})
 
 
+def that_change_values(config: dict[str, Any]) -> dict[str, Any]:
+    """Judged by their keys, since a checkpoint's rules may name objects that cannot be imported."""
+    rules = {name: keys for name, keys in config["rules"].items() if keys.get("enabled", True)}
+    functions = {name: keys for name, keys in rules.items() if keys["kind"] == "function"}
+    scales = {name: keys | {"factor": None} for name, keys in rules.items() if keys.get("forward_factor") is not None}
+    return {"rules": functions | scales}
+
+
 def difference(before: dict[str, Any], after: dict[str, Any]) -> str:
     """What changed between two recorded forms, in words. Empty if nothing did."""
     old, new = before["rules"], after["rules"]

@@ -1,0 +1,61 @@
+"""`validate`, `test` and `predict` outside a fit, where only the rules that change values hold."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from gradsurgery._attach.context import ANY_LENGTH
+from gradsurgery._attach.surgery import Surgery
+from gradsurgery._lightning import internals
+from gradsurgery._lightning.memory import Memory
+from gradsurgery._lightning.setting import setting_of
+from gradsurgery._plan.index import ModelIndex
+from gradsurgery._spec.load import Spec
+from gradsurgery._spec.record import difference, recorded, that_change_values
+
+
+def memory_in(checkpoint: dict[str, Any], key: str, last_fit: Memory | None, *, is_manual: bool) -> Memory:
+    state = checkpoint.get("callbacks", {}).get(key)
+    if state:
+        return Memory.from_state(state)
+    # One with weights only, or from a run without this callback. `global_step` counts each optimizer.
+    steps = internals.logged_step_in(checkpoint) if is_manual else None
+    return Memory(checkpoint.get("global_step", 0) if steps is None else steps, last_fit and last_fit.total_steps)
+
+
+def attach_for_evaluation(trainer: Trainer, weights: Memory | None, rules_at: Callable[[int], Spec]) -> Surgery:
+    """`weights` is what is known of the run that the model's weights came from."""
+    weights = weights or Memory()
+    step, spec = weights.last_step, rules_at(weights.last_step)
+    total_steps = weights.total_steps or (trainer.max_steps if trainer.max_steps > 0 else None)
+    setting = setting_of(trainer, trains=False, total_steps=total_steps if step else ANY_LENGTH)
+    surgery = Surgery(ModelIndex(trainer.lightning_module), setting)
+    try:
+        surgery.adopt(surgery.prepare(spec))
+        surgery.move_to(step)
+        _warn_of_other_values(surgery, spec, weights, is_manual=not trainer.lightning_module.automatic_optimization)
+    except BaseException:
+        surgery.remove()
+        raise
+    return surgery
+
+
+def _warn_of_other_values(surgery: Surgery, spec: Spec, weights: Memory, *, is_manual: bool) -> None:
+    step = weights.last_step
+    if weights.revisions:
+        changes = difference(that_change_values(weights.config_at(step)), that_change_values(recorded(spec)))
+        if changes:
+            surgery.context.warn(
+                "values",
+                f"{spec.document.name}: the weights were trained with other rules that change forward values, "
+                f"and the given ones hold: {changes}. To evaluate the model as it was trained, give it those rules.",
+            )
+    elif is_manual and step:
+        for live in surgery.rules:
+            if live.rule.from_step != 0 or live.rule.until_step is not None:
+                surgery.context.warn(
+                    "step",
+                    f"{live.planned.label}: the checkpoint holds no gradsurgery state, so step {step} is a guess "
+                    "under manual optimization. Save whole checkpoints, or evaluate with a rule that has no window.",
+                )
