@@ -1,7 +1,10 @@
 """The exception and the warning that users see, and the wording that their messages share."""
 
 import difflib
+import heapq
 from collections.abc import Iterable
+
+_LONGEST_COMPARED = 120
 
 
 class RuleError(ValueError):
@@ -27,17 +30,39 @@ class Misfit(Exception):
         self.path = path
 
 
+def shortened(text: str, most: int = 120) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
 def listed(names: Iterable[object], most: int = 6) -> str:
     """Quote names for a message, and count those that do not fit."""
-    quoted = [repr(name) for name in names]
-    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + rest
+    every = list(names)
+    rest = f" and {len(every) - most} more" if len(every) > most else ""
+    return ", ".join(shortened(repr(name), 200) for name in every[:most]) + rest
+
+
+def closest(word: object, known: Iterable[str]) -> list[str]:
+    """Up to three names that look like `word`, the best first."""
+    typed = str(word)[:_LONGEST_COMPARED].lower()
+    pairs = _pairs(typed)
+    # difflib is slow, so it gets only the names that share most pairs of letters with the word.
+    likely = heapq.nsmallest(12, known, key=lambda name: _distance(pairs, _pairs(name[:_LONGEST_COMPARED].lower())))
+    scores = {name: difflib.SequenceMatcher(None, typed, name[:_LONGEST_COMPARED].lower()).ratio() for name in likely}
+    least = max(0.6, max(scores.values(), default=0) - 0.05)
+    return sorted((name for name in scores if scores[name] >= least), key=lambda name: -scores[name])[:3]
+
+
+def _pairs(text: str) -> set[tuple[str, str]]:
+    return set(zip(f" {text}", f"{text} ", strict=True))
+
+
+def _distance(one: set[tuple[str, str]], other: set[tuple[str, str]]) -> float:
+    return len(one ^ other) / (len(one) + len(other))
 
 
 def suggest(word: object, known: Iterable[str], *, otherwise: str | None = None) -> str:
     """A sentence that offers the closest known names, or else lists them."""
     names = list(known)
-    close = difflib.get_close_matches(str(word)[:200], names, n=3)
-    if close:
-        return f"Did you mean {' or '.join(map(repr, close))}?"
+    if close := closest(word, names):
+        return f"Did you mean {' or '.join(repr(shortened(name, 200)) for name in close)}?"
     return otherwise if otherwise is not None else f"Choose from {listed(names, 20)}."

@@ -1,5 +1,7 @@
 """The plan in words."""
 
+import functools
+import itertools
 from collections.abc import Iterable
 
 from torch import nn
@@ -23,23 +25,31 @@ def explain(model: nn.Module, rules: Rules, *, allow_imports: Iterable[str] = ()
 
 
 def describe(plan: Plan) -> str:
-    count = len(plan.rules)
     name = plan.spec.document.name
     origin = "" if name.startswith("<") else f" from {name}"
-    lines = [f"gradsurgery: {count or 'no'} rule{'' if count == 1 else 's'}{origin}"]
+    lines = [f"gradsurgery: {counted(len(plan.rules))}{origin}"]
     for planned in plan.rules:
         lines += [
             f"  {planned.name} ({planned.rule.kind})",
             *(f"    {line}" for line in _lines(planned, plan.index)),
         ]
     lines += [f"  {name} (disabled)" for name, rule in plan.spec.rules.items() if not rule.enabled]
-    logged = [f"{setting} {_names(entries)}" for setting, entries in plan.logged.items() if entries]
-    return "\n".join([*lines, "  logs the total norm" + "".join(f"; {part}" for part in logged)])
+    if plan.spec.log.every_n_steps == 0:
+        return "\n".join([*lines, "  logs nothing"])
+    lines.append("  logs the total norm")
+    for setting, entries in plan.logged.items():
+        if entries:
+            lines.append(f"    {setting}: {_names(entries) if entries[0].is_module else _parameters(entries)}")
+    return "\n".join(lines)
+
+
+def counted(rules: int) -> str:
+    return f"{rules or 'no'} rule{'' if rules == 1 else 's'}"
 
 
 def _lines(planned: PlannedRule, index: ModelIndex) -> list[str]:
     rule = planned.rule
-    lines = [f"parameters: {_names(planned.parameters)}"] if planned.parameters else []
+    lines = [f"parameters: {_parameters(planned.parameters)}"] if planned.parameters else []
     lines += [_sites(planned.sites, index)] if planned.sites else []
     lines += [f"{role}: {_sites(sites, index)}" for role, sites in planned.partners.items()]
     lines.append(rule.effect() + ("" if rule.part is None else f", on {rule.part}"))
@@ -58,9 +68,32 @@ def _sites(sites: list[Site], index: ModelIndex) -> str:
     return f"{'call' if first.side == 'module' else first.side} of {inner}{names}{picks}"
 
 
+def _parameters(entries: list[Entry]) -> str:
+    """A module stands for its parameters where all are chosen."""
+    things = {id(entry.thing) for entry in entries}
+
+    @functools.cache
+    def is_whole(entry: Entry) -> bool:
+        return all(map(is_whole, entry.children.values())) if entry.is_module else id(entry.thing) in things
+
+    groups: dict[Entry, list[Entry]] = {}
+    for entry in entries:
+        *_, top = entry, *itertools.takewhile(is_whole, entry.ancestors())
+        groups.setdefault(top, []).append(entry)
+    return _joined([f"{_name(top)} ({len(own)} tensors)" if own[1:] else own[0].name for top, own in groups.items()])
+
+
 def _names(entries: list[Entry]) -> str:
-    rest = f" and {len(entries) - _MOST_NAMES} more" if len(entries) > _MOST_NAMES else ""
-    return ", ".join(entry.name if entry.parent else ". (the model)" for entry in entries[:_MOST_NAMES]) + rest
+    return _joined([_name(entry) for entry in entries])
+
+
+def _name(entry: Entry) -> str:
+    return entry.name if entry.parent else "the whole model"
+
+
+def _joined(names: list[str]) -> str:
+    rest = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + rest
 
 
 def _moment(count: int | str) -> str:

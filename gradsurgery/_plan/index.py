@@ -1,5 +1,7 @@
 """A model's modules and parameters under the names that patterns match."""
 
+import bisect
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +20,8 @@ class Entry:
     thing: Any
     parent: "Entry | None"
     position: int
+    key: str = ""  # The last segment of its name.
+    end: int = 0  # All below it have the positions from its own up to this one.
     children: dict[str, "Entry"] = field(default_factory=dict)
 
     @property
@@ -68,19 +72,34 @@ class ModelIndex:
             raise RuleError(f"the model is a {type(model).__name__}. Pass an instance of `torch.nn.Module`.")
         self.entries: list[Entry] = []
         self.names_of: dict[int, list[Entry]] = {}
-        self.root = self._add(".", unwrapped(model), None)
+        self._positions_of_key: dict[str, list[int]] = {}
+        self.root = self._add("", unwrapped(model), None)
         self.model: nn.Module = self.root.thing
         self.parameters = parameters_below([self.root])
 
-    def _add(self, name: str, thing: Any, parent: Entry | None) -> Entry:
-        entry = Entry(name, thing, parent, len(self.entries))
+    def below(self, entry: Entry, key: str | None = None) -> list[Entry]:
+        """All at any depth below `entry`, or those whose name ends in the segment `key`."""
+        if key is None:
+            return self.entries[entry.position + 1 : entry.end]
+        positions = self._positions_of_key.get(key, [])
+        first, last = bisect.bisect_right(positions, entry.position), bisect.bisect_left(positions, entry.end)
+        return [self.entries[position] for position in positions[first:last]]
+
+    @functools.cached_property
+    def class_names(self) -> set[str]:
+        return {base.__name__ for one in {type(entry.thing) for entry in self.entries} for base in one.__mro__}
+
+    def _add(self, key: str, thing: Any, parent: Entry | None) -> Entry:
+        name = "." if parent is None else key if parent.parent is None else f"{parent.name}.{key}"
+        entry = Entry(name, thing, parent, len(self.entries), key)
         self.entries.append(entry)
+        self._positions_of_key.setdefault(key, []).append(entry.position)
         names = self.names_of.setdefault(id(thing), [])
         names.append(entry)
         if isinstance(thing, nn.Module) and not (len(names) > 1 and any(up.thing is thing for up in entry.ancestors())):
-            prefix = "" if parent is None else f"{name}."
             for key, parameter in thing.named_parameters(recurse=False, remove_duplicate=False):
-                entry.children[key] = self._add(prefix + key, parameter, entry)
+                entry.children[key] = self._add(key, parameter, entry)
             for key, child in internals.children(thing):
-                entry.children[key] = self._add(prefix + key, unwrapped(child), entry)
+                entry.children[key] = self._add(key, unwrapped(child), entry)
+        entry.end = len(self.entries)
         return entry

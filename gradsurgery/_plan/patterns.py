@@ -3,21 +3,15 @@
 import functools
 import re
 from collections.abc import Iterator
-from typing import Protocol, TypeVar
 
 from gradsurgery._errors import Misfit
+from gradsurgery._plan.index import Entry, ModelIndex
 
 ANY_DEPTH = "**"
 LONGEST = 1000
 _TOKEN = re.compile(r"\[([0-9]{1,18})(?:-([0-9]{1,18}))?\]|\*+|.", re.DOTALL)
 _NUMBER = re.compile(r"0(?![0-9])|[1-9][0-9]{0,17}(?![0-9])")
-
-N = TypeVar("N", bound="Tree")
-
-
-class Tree(Protocol):
-    @property
-    def children(self: N) -> dict[str, N]: ...
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
 
 class Segment:
@@ -32,11 +26,14 @@ class Segment:
             if token[0].startswith(ANY_DEPTH) and text != ANY_DEPTH:
                 raise Misfit("has `**` inside a segment. Put dots around it, as in `**.bias`, or use `*`.")
             self._tokens.append(token[0] if token[1] is None else range(int(token[1]), int(token[2] or token[1]) + 1))
+        self._letters = re.split(r"\[.*\]|[*?]", text)  # A name must hold each of these, which is quick to see.
         self.is_literal = all(isinstance(token, str) and token not in "*?" for token in self._tokens)
 
     def matches(self, name: str) -> bool:
         if self.is_literal or self.text == "*":
             return self.text in (name, "*")
+        if not all(letters in name for letters in self._letters):
+            return False
         ends = {0}
         for at, token in enumerate(self._tokens):
             if token == "*":
@@ -59,33 +56,45 @@ def segments(pattern: str) -> tuple[Segment, ...]:
         return ()
     if len(pattern) > LONGEST:
         raise Misfit(f"is longer than the limit of {LONGEST} characters. Give a list of shorter patterns.")
+    if pattern[0] in _CURLY_QUOTES:
+        raise Misfit("has curly quotes, which YAML takes for letters. Use straight ones.")
     texts = pattern.split(".")
     if "" in texts:
-        raise Misfit("has an empty segment. Remove the stray dot; the root alone is `.`.")
+        raise Misfit("has an empty segment. Remove the stray dot. The root alone is `.`, and any name is `**`.")
     if texts[-1] == ANY_DEPTH:
         texts.append("*")  # At the end it spans at least one segment.
     return tuple(Segment(text) for at, text in enumerate(texts) if texts[at : at + 2] != [ANY_DEPTH, ANY_DEPTH])
 
 
-def matches(pattern: str, root: N) -> Iterator[N]:
-    """Each node below `root`, or `root` itself, whose path the pattern matches."""
-    parts = segments(pattern)
-    verdicts: dict[tuple[int, str], bool] = {}  # Models repeat a few names many times.
-    waiting, seen = [(root, 0)], set()
-    while waiting:
-        node, at = waiting.pop()
-        if (id(node), at) in seen:
-            continue
-        seen.add((id(node), at))
-        if at == len(parts):
-            yield node
-        elif parts[at].text == ANY_DEPTH:
-            waiting += [(node, at + 1), *((child, at) for child in node.children.values())]
-        elif parts[at].is_literal:
-            waiting += [(node.children[parts[at].text], at + 1)] if parts[at].text in node.children else []
-        else:
-            for name, child in node.children.items():
-                if (at, name) not in verdicts:
-                    verdicts[at, name] = parts[at].matches(name)
-                if verdicts[at, name]:
-                    waiting.append((child, at + 1))
+def matches(pattern: str, index: ModelIndex) -> list[Entry]:
+    """The entries whose whole name the pattern matches, in no set order."""
+    found, at_any_depth = [index.root], False
+    for segment in segments(pattern):
+        if segment.text != ANY_DEPTH:
+            key = segment.text if segment.is_literal else None
+            if at_any_depth:
+                found = [entry for top in _outermost(found) for entry in index.below(top, key)]
+            elif key is None:
+                found = [child for entry in found for child in entry.children.values()]
+            else:
+                found = [entry.children[key] for entry in found if key in entry.children]
+            keys = set(filter(segment.matches, {entry.key for entry in found}))  # Models repeat a few many times.
+            found = [entry for entry in found if entry.key in keys]
+        at_any_depth = segment.text == ANY_DEPTH
+    return found
+
+
+def pattern_for(entry: Entry) -> str:
+    """A pattern that a rule file can hold and that matches this name, with `?` for each letter that has a meaning."""
+    name = "".join(letter if letter.isprintable() else "?" for letter in entry.name)
+    pattern = re.sub(rf"[*\[\]\ufffd{_CURLY_QUOTES}]|\$(?=\{{)|^ | $", "?", name)
+    # These mean something else in a rule file.
+    return f"{pattern}*" if pattern.lower() in ("???", "true", "false") else pattern
+
+
+def _outermost(entries: list[Entry]) -> Iterator[Entry]:
+    end = 0
+    for entry in sorted(entries, key=lambda entry: entry.position):
+        if entry.position >= end:
+            end = entry.end
+            yield entry

@@ -8,11 +8,14 @@ from torch import nn
 
 from gradsurgery._errors import Misfit
 from gradsurgery._plan.index import Entry, ModelIndex, once_each, parameters_below
-from gradsurgery._plan.select import Selector
+from gradsurgery._plan.select import Selector, is_well_formed
 from gradsurgery._plan.sites import Site, SiteMaker
 from gradsurgery._rules.base import Place, Rule
-from gradsurgery._spec.document import Path
+from gradsurgery._spec.document import Document, Path
 from gradsurgery._spec.load import Spec
+
+_LOGGED_MODULES, _LOGGED_PARAMETERS = ("modules", "activations"), ("parameters", "updates", "histograms")
+_LOGGED = (*_LOGGED_MODULES, *_LOGGED_PARAMETERS)
 
 
 @dataclass
@@ -41,61 +44,82 @@ class Plan:
 
 def make_plan(spec: Spec, index: ModelIndex) -> Plan:
     """Problems join those in `spec.document`, and the plan holds only if there are none."""
-    plan = Plan(spec, index)
-    for name, place in spec.broken.items():
-        if place.site is not None:
-            _selector(plan, ("rules", name)).chosen(place)
+    plan, document = Plan(spec, index), spec.document
+    selector = Selector(index, document, plan.warnings)
+    for path, place in spec.strays.items():
+        _sites(place, path, selector, document)
     for order, (name, rule) in enumerate(spec.rules.items()):
         if rule.enabled:
-            planned = PlannedRule(name, rule, order, spec.document.label(("rules", name)))
-            _place_rule(planned, _selector(plan, ("rules", name)))
-            plan.rules.append(planned)
-    selector = _selector(plan, ("log",))
-    for setting in ("modules", "parameters", "activations", "updates", "histograms"):
+            plan.rules.append(PlannedRule(name, rule, order, document.label(("rules", name))))
+            _place_rule(plan.rules[-1], selector, document)
+    for setting in _LOGGED:
         patterns = getattr(spec.log, setting) or ()
-        of_modules = setting in ("modules", "activations")
-        plan.logged[setting] = once_each(selector.matched(patterns, (setting,), parameters=not of_modules))
+        found = selector.matched(patterns, ("log", setting), parameters=setting in _LOGGED_PARAMETERS)
+        plan.logged[setting] = once_each(found)
     if spec.log.modules is None:
-        plan.logged["modules"] = _first_level_with_several(index)
+        plan.logged["modules"] = first_level_with_several(index)
+    elif matched := plan.logged["modules"]:
+        plan.logged["modules"] = [entry for entry in matched if parameters_below([entry])]
+        if not plan.logged["modules"]:
+            message = "'modules' matches only modules without parameters. For their outputs, use 'activations'."
+            document.report(("log", "modules"), message)
     return plan
 
 
-def _selector(plan: Plan, path: Path) -> Selector:
-    document = plan.spec.document
-    return Selector(
-        plan.index,
-        lambda misfit: document.report((*path, *misfit.path), str(misfit)),
-        lambda misfit: plan.warnings.append(f"{document.label((*path, *misfit.path))}: {misfit}"),
-        suggests=len(document.problems) < 20,
-    )
+def check_without_model(spec: Spec) -> None:
+    """Report those problems of `make_plan` that any model would have."""
+    places = dict(spec.strays)
+    for name, rule in spec.rules.items():
+        if rule.enabled:
+            places |= {("rules", name): rule} | {("rules", name, key): one for key, one in rule.partners().items()}
+    lists: dict[Path, tuple[str, ...]] = {("log", setting): getattr(spec.log, setting) or () for setting in _LOGGED}
+    for path, place in places.items():
+        lists |= {(*path, str(place.site)): place.patterns, (*path, "exclude"): place.exclude}
+        try:
+            SiteMaker(place)
+        except Misfit as misfit:
+            _report(spec.document, path, misfit)
+    for path, patterns in lists.items():
+        for at, pattern in enumerate(patterns):
+            is_well_formed(pattern, (*path, at), spec.document)
 
 
-def _place_rule(planned: PlannedRule, selector: Selector) -> None:
-    rule = planned.rule
+def _report(document: Document, path: Path, misfit: Misfit) -> None:
+    document.report((*path, *misfit.path), str(misfit))
+
+
+def _place_rule(planned: PlannedRule, selector: Selector, document: Document) -> None:
+    rule, path, before = planned.rule, ("rules", planned.name), len(document.problems)
     if rule.site == "parameter":
-        planned.parameters = selector.chosen(rule)
+        planned.parameters = selector.chosen(rule, path)
     elif rule.site is not None:
-        planned.sites = _sites(rule, selector)
+        planned.sites = _sites(rule, path, selector, document)
     for key, place in rule.partners().items():
-        planned.partners[key] = _sites(place, selector, key)
+        planned.partners[key] = _sites(place, (*path, key), selector, document)
         for misfit in rule.check_partners(key, [site.name for site in planned.partners[key]]):
-            selector.report(misfit)
+            _report(document, path, misfit)
     for misfits in (_compounding(planned, selector.index), _unfit_parameters(planned), _unfit_modules(planned)):
         if (first := next(misfits, None)) is not None:  # The first says what to change.
-            selector.report(first)
+            _report(document, path, first)
+    reaches_inside = rule.op is not None or (rule.counts_nested_once and rule.site == "module")
+    if reaches_inside and len(document.problems) == before and not document.is_full:
+        called = [site.entry for site in planned.sites if site.method or is_callable(site.module)]
+        selector.warn_of_excluded_inside(rule, called, path)
     for site in planned.calls:
         if site.op and any(isinstance(one, torch.jit.ScriptModule) for one in site.module.modules()):
             found = f"{site.name!r} has TorchScript in it, where no call of {site.op!r} can be seen."
-            selector.warn(Misfit(f"{found} Use the plain module.", "op"))
+            selector.warn((*path, "op"), f"{found} Use the plain module.")
 
 
-def _sites(place: Place, selector: Selector, *path: str) -> list[Site]:
-    entries = selector.chosen(place, *path)
+def _sites(place: Place, path: Path, selector: Selector, document: Document) -> list[Site]:
+    entries = selector.chosen(place, path)
+    if place.site == "parameter" or document.is_full:
+        return []
     try:
         maker = SiteMaker(place)
         return [maker.site(entry) for entry in entries]
     except Misfit as misfit:
-        selector.report(Misfit(str(misfit), *path, *misfit.path))
+        _report(document, path, misfit)
         return []
 
 
@@ -133,7 +157,7 @@ def _unfit_modules(planned: PlannedRule) -> Iterator[Misfit]:
             yield Misfit(f"{site.name!r} {misfit}", *misfit.path)
 
 
-def _first_level_with_several(index: ModelIndex) -> list[Entry]:
+def first_level_with_several(index: ModelIndex) -> list[Entry]:
     level = [index.root]
     while True:
         children = (child for entry in level for child in entry.children.values() if child.is_module)

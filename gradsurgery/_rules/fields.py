@@ -3,12 +3,16 @@
 import math
 import numbers
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
 
+from gradsurgery._errors import shortened
+
 _YAML_SPECIALS = {".nan": math.nan, ".inf": math.inf, "+.inf": math.inf, "-.inf": -math.inf}
-_PERCENT = re.compile(r"(\d+\.?\d*|\.\d+) ?%")
+_PERCENT = re.compile(r"([0-9]{1,9}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) ?%")
+_ON, _OFF = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
 class Keys(BaseModel):
@@ -20,8 +24,7 @@ class Keys(BaseModel):
 def shown(value: Any) -> str:
     if isinstance(value, (dict, list)):
         return "a list" if isinstance(value, list) else "a block of keys"
-    text = "nothing" if value is None else repr(str(value) if isinstance(value, str) else value)
-    return text if len(text) < 60 else f"{text[:57]}..."
+    return "nothing" if value is None else shortened(repr(str(value[:60]) if isinstance(value, str) else value), 60)
 
 
 def _any_number(value: Any) -> float:
@@ -32,7 +35,7 @@ def _any_number(value: Any) -> float:
         if isinstance(value, numbers.Real) and not isinstance(value, bool):
             return float(value)
     except (ValueError, OverflowError):
-        if isinstance(value, str) and re.fullmatch(r"[-+]?\d*,\d+", value.strip()):
+        if isinstance(value, str) and re.fullmatch(r"[-+]?[\d.]*,[\d,.]+(e[-+]?\d+)?", value.strip()):
             raise ValueError(
                 f"must be a number, but {shown(value)} has a comma. Write decimals with a point, and no separators."
             ) from None
@@ -72,27 +75,49 @@ def _decay(value: Any) -> float:
     return number
 
 
-def _integer(value: Any) -> int:
+def _whole(value: Any) -> int | None:
     number = _number(value)
-    if not number.is_integer() or abs(number) > 2**53:
-        raise ValueError(f"must be a whole number, not {shown(value)}.")
-    return int(number)
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.000", value.strip()):
+        raise ValueError(f"is {shown(value)}, which could be {number:.0f} or {number * 1000:.0f}. Write one of these.")
+    return int(number) if number.is_integer() and abs(number) <= 2**53 else None
+
+
+def _integer(value: Any) -> int:
+    number = _whole(value)
+    if number is None:
+        raise ValueError(f"must be a whole number, not {shown(value)}. Write one like 3.")
+    return number
 
 
 def _steps(value: Any) -> int | str:
     if isinstance(value, str) and value.strip().endswith("%"):
         match = _PERCENT.fullmatch(value.strip())
-        if match is None or not math.isfinite(float(match[1])):
+        if match is None:
             raise ValueError(f"must be a percentage like 25% or 2.5%, not {shown(value)}.")
         return f"{match[1]}%"
-    number = _number(value)
-    if number < 0 or not number.is_integer():
+    is_word = isinstance(value, str) and not re.fullmatch(r"[-+\d.,_eE ]+", value)
+    number = None if is_word else _whole(value)
+    if number is None or number < 0:
         raise ValueError(f"must be a count of steps like 1000, or a percentage like 25%, not {shown(value)}.")
-    return int(number)
+    return number
+
+
+def _word(value: Any) -> str:
+    return "" if isinstance(value, (dict, list, tuple)) else str(value).strip().lower()
+
+
+def is_off(value: Any) -> bool:
+    return _word(value) in _OFF
+
+
+def _flag(value: Any) -> bool:
+    if _word(value) not in (*_ON, *_OFF):
+        raise ValueError(f"must be true or false, not {shown(value)}.")
+    return not is_off(value)
 
 
 def name(value: Any) -> str:
-    if isinstance(value, int) and not isinstance(value, bool):
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return str(value)
     if not isinstance(value, str) or not value.strip():
         hint = " Put it in quotes." if isinstance(value, (bool, float)) else ""
@@ -114,28 +139,39 @@ def _lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-_INTERPOLATION = {"type": "string", "pattern": r"\$\{"}
-_NAME = {"type": ["string", "integer"]}
-_NAMES = WithJsonSchema({"anyOf": [_NAME, {"type": "array", "items": _NAME}]})
+def in_any_case(words: Iterable[str]) -> dict[str, Any]:
+    """The JSON Schema of one of these words. Its patterns have no flag to ignore case."""
+    spelt = (re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", word) for word in words)
+    return {"type": "string", "pattern": rf"^\s*({'|'.join(spelt)})\s*$"}
 
 
-def _or_interpolation(*schemas: dict[str, Any]) -> WithJsonSchema:
-    return WithJsonSchema({"anyOf": [*schemas, _INTERPOLATION]})
+def _looks(*schemas: dict[str, Any]) -> WithJsonSchema:
+    """How an editor's YAML reader may see a valid value."""
+    return WithJsonSchema({"anyOf": list(schemas)})
 
 
-Number = Annotated[float, BeforeValidator(_number), _or_interpolation({"type": "number"})]
-Bound = Annotated[float, BeforeValidator(_bound), _or_interpolation({"type": "number"})]
-Positive = Annotated[float, BeforeValidator(_positive), _or_interpolation({"type": "number", "exclusiveMinimum": 0})]
-NotNegative = Annotated[float, BeforeValidator(_not_negative)]
-Decay = Annotated[float, BeforeValidator(_decay)]
-Integer = Annotated[int, BeforeValidator(_integer), _or_interpolation({"type": "integer"})]
-Flag = Annotated[bool, _or_interpolation({"type": "boolean"})]
+_QUOTED = {"type": "string", "pattern": r"^\s*[-+\u2212]?([0-9._]+([eE][-+]?[0-9]+)?|\.?[iI][nN][fF])\s*$"}
+_NUMBER = _looks({"type": "number"}, _QUOTED)
+_NAME = {"type": ["string", "number", "boolean"]}
+_NAMES = _looks(_NAME, {"type": "array", "items": _NAME})
+
+Number = Annotated[float, BeforeValidator(_number), _NUMBER]
+Bound = Annotated[float, BeforeValidator(_bound), _NUMBER]
+Positive = Annotated[float, BeforeValidator(_positive), _looks({"type": "number", "exclusiveMinimum": 0}, _QUOTED)]
+NotNegative = Annotated[float, BeforeValidator(_not_negative), _looks({"type": "number", "minimum": 0}, _QUOTED)]
+Decay = Annotated[float, BeforeValidator(_decay), _looks({"type": "number", "minimum": 0, "maximum": 1}, _QUOTED)]
+Integer = Annotated[int, BeforeValidator(_integer), _looks({"type": "integer"}, _QUOTED)]
+Flag = Annotated[
+    bool,
+    BeforeValidator(_flag),
+    _looks({"type": "boolean"}, {"type": "integer", "minimum": 0, "maximum": 1}, in_any_case([*_ON, *_OFF])),
+]
 StepCount = Annotated[
     int | str,
     BeforeValidator(_steps),
-    _or_interpolation({"type": "integer", "minimum": 0}, {"type": "string", "pattern": f"^{_PERCENT.pattern}$"}),
+    _looks({"type": "integer", "minimum": 0}, {"type": "string", "pattern": rf"^\s*{_PERCENT.pattern}\s*$"}, _QUOTED),
 ]
-Name = Annotated[str, BeforeValidator(name), WithJsonSchema(_NAME)]
+Name = Annotated[str, BeforeValidator(name), _looks(_NAME)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names), _NAMES]
 SomeNames = Annotated[tuple[str, ...], BeforeValidator(_some_names), _NAMES]
 AnyCase = BeforeValidator(_lower_case)

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -13,6 +14,7 @@ from gradsurgery._errors import Misfit, suggest
 from gradsurgery._rules.fields import Keys, shown
 
 _IMPORT = re.compile(r"([^\W\d]\w*(?:\.\w+)*):(\S+)")
+_LONGEST = 500
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,12 @@ class Imports:
             )
         try:
             found = importlib.import_module(module)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # A script may parse its arguments when it is imported.
             raise ValueError(
                 f"cannot be imported: {type(error).__name__}: {error}. Check the name and the path."
             ) from error
         for attribute in attributes.split("."):
-            if attribute.startswith("__") or not hasattr(found, attribute):
+            if attribute.startswith("__") or not _has(found, attribute):
                 known = [name for name in dir(found) if not name.startswith("_")]
                 hint = suggest(attribute, known, otherwise="Name an object at the top level of that module.")
                 raise ValueError(f"cannot be imported: {module!r} has no {attributes!r}. {hint}")
@@ -66,6 +68,23 @@ class Imports:
         return found
 
 
+def _has(owner: object, attribute: str) -> bool:
+    try:
+        return hasattr(owner, attribute)
+    except Exception:  # A module may import its attributes on first use.
+        return False
+
+
+def _name_of(target: Any) -> str:
+    """The name under which a replay finds the object, if any does. That of an instance ends in `()`."""
+    if not isinstance(getattr(target, "__qualname__", None), str):
+        return f"{_name_of(type(target))}()"
+    module = getattr(target, "__module__", None) or getattr(target, "__objclass__", type(target)).__module__
+    short = target.__qualname__.rpartition(".")[2]
+    # `torch.tanh` calls itself `_VariableFunctionsClass.tanh`.
+    return f"{module}:{short if getattr(sys.modules.get(module), short, None) is target else target.__qualname__}"
+
+
 def reference_to(built_ins: Collection[str]) -> Any:
     """Annotations for a key that names one of `built_ins`, or the user's own object."""
 
@@ -73,11 +92,9 @@ def reference_to(built_ins: Collection[str]) -> Any:
         if not isinstance(value, str):
             if not callable(value) and not hasattr(value, "pack"):
                 raise ValueError(f"must name a built-in or `package.module:name`, not {shown(value)}.")
-            named = value if hasattr(value, "__qualname__") else type(value)
-            instance = "" if named is value else "()"
-            return Reference(f"{named.__module__}:{named.__qualname__}{instance}", value)
+            return Reference(_name_of(value), value)
         text = str(value).strip()
-        if match := _IMPORT.fullmatch(text):
+        if len(text) <= _LONGEST and (match := _IMPORT.fullmatch(text)):
             imports: Imports = info.context or Imports()
             return Reference(text, imports.load(*match.groups()) if imports.wanted else None)
         if text.lower() in built_ins:
@@ -91,7 +108,7 @@ def reference_to(built_ins: Collection[str]) -> Any:
 
 
 def names_one_of(built_ins: Collection[str]) -> WithJsonSchema:
-    own = {"type": "string", "pattern": r":|\$\{"}
+    own = {"type": "string", "pattern": ":"}
     return WithJsonSchema({"anyOf": [{"enum": list(built_ins)}, own]} if built_ins else own)
 
 

@@ -3,12 +3,12 @@
 import re
 from typing import Any, NamedTuple
 
-from gradsurgery._errors import RuleError
+from gradsurgery._errors import RuleError, shortened
 
 Path = tuple[str | int, ...]
 _MOST_SHOWN = 100
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_INTEGER = re.compile(r"[-+]?\d[\d_]{0,100}")
+_INTEGER = re.compile(r"[-+]?\d(_?\d){0,100}")
 _FLOAT = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?|\.inf)|\.nan", re.IGNORECASE)
 
 
@@ -55,24 +55,26 @@ class Document:
         mark = self._mark(path)
         where = self.name if mark is None else f"{self.name}:{mark.line}:{mark.column}"
         if len(path) > 1 and path[0] == "rules":
-            return f"{where}: rule {str(path[1])!r}{self.occasion}"
+            return f"{where}: rule {shortened(str(path[1]))!r}{self.occasion}"
         return f"{where}: log" if len(path) > 1 and path[0] == "log" else where
 
     def report(self, path: Path, message: str) -> None:
-        self.problems.append((self._mark(path) or Mark(0, 0), f"{self.label(path)}: {message}"))
+        if not self.is_full:
+            self.problems.append((self._mark(path) or Mark(0, 0), f"{self.label(path)}: {message}"))
 
     def report_at(self, mark: Mark, message: str) -> None:
-        self.problems.append((mark, f"{self.name}:{mark.line}:{mark.column}: {message}"))
+        if not self.is_full:
+            self.problems.append((mark, f"{self.name}:{mark.line}:{mark.column}: {message}"))
 
     @property
     def is_full(self) -> bool:
-        """Whether further problems would not be shown, so that no time should go into their suggestions."""
+        """Whether further problems are dropped, so that no time should go into finding them."""
         return len(self.problems) >= _MOST_SHOWN
 
     def raise_problems(self) -> None:
         lines = list(dict.fromkeys(line for _, line in sorted(self.problems, key=lambda problem: problem[0])))
         if self.is_full:
-            lines = [*lines[:_MOST_SHOWN], f"{self.name}: stopped after {_MOST_SHOWN} problems."]
+            lines.append(f"{self.name}: stopped after {_MOST_SHOWN} problems.")
         if lines:
             raise RuleError("\n".join(lines))
 

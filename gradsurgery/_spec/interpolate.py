@@ -6,17 +6,18 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf, grammar_parser
+from omegaconf import DictConfig, ListConfig, OmegaConf, grammar_parser
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.grammar_visitor import GrammarVisitor
 
-from gradsurgery._errors import Misfit, suggest
+from gradsurgery._errors import Misfit, shortened, suggest
 from gradsurgery._spec import limits
-from gradsurgery._spec.document import Document, Path, Unquoted
+from gradsurgery._spec.document import Block, Document, Items, Path, Unquoted
 from gradsurgery._spec.limits import PastLimit
 
-_PLAIN_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
+_REFERENCE = re.compile(r"\$\{(\.*\w[\w-]*(?:\.\w[\w-]*)*)\}")
 _RUNAWAY = "`${...}` expands past the limit. Does it repeat other references, level on level?"
+_TO_BE_GIVEN = "???"
 
 
 class _Failed:
@@ -29,89 +30,123 @@ class _Failed:
 FAILED = _Failed()
 
 
-def unresolved(config: DictConfig) -> tuple[Any, Path]:
+def has_failed(value: Any) -> bool:
+    if type(value) in (dict, list, tuple):
+        return any(map(has_failed, value.values() if isinstance(value, dict) else value))
+    return value is FAILED
+
+
+def unresolved(config: DictConfig | ListConfig) -> tuple[Any, Path]:
     """The whole configuration that `config` is a part of, as Hydra passes one, and its path there."""
-    path: list[Any] = []
     node: Any = config
+    value: Any = OmegaConf.to_container(node, resolve=False)
+    path: Path = ()
     while (parent := node._get_parent()) is not None:
-        path.insert(0, node._key())
-        node = parent
-    return OmegaConf.to_container(node, resolve=False), tuple(path)
+        above: Any = OmegaConf.to_container(parent, resolve=False)
+        if not isinstance(above, dict):
+            above = dict(enumerate(above if isinstance(above, (list, tuple)) else ()))
+        # A copy or a merge keeps the original's parent, and that still holds the original.
+        above[node._key()] = value
+        node, value, path = parent, above, (node._key(), *path)
+    return value, path
+
+
+def value_at(root: Any, path: Path) -> Any:
+    for key in path:
+        root = root[key]
+    return root
 
 
 class Resolver:
-    def __init__(self, root: Any, home: Path, document: Document) -> None:
-        """The rules stand at `home` in `root`."""
-        self._root, self._home, self._document = root, home, document
-        self._resolved: dict[Path, tuple[Any, int]] = {}
+    def __init__(self, root: Any, home: Path, document: Document, place: Path = ()) -> None:
+        """What stands at `home` in `root` is the document's value at `place`."""
+        self._root, self._home, self._document, self._place = root, home, document, place
+        self._resolved: dict[tuple[Path, int], tuple[Any, int]] = {}
         self._open: list[Path] = []
         self._trees: dict[tuple[str, str], Any] = {}
         self._size = self._parsed = 0
 
-    def resolve(self, value: Any, path: Path, depth: int = 0) -> Any:
-        """A plain copy of the value at `path`, with FAILED where a problem was reported."""
-        self._grow(1 + len(value) // 10 if isinstance(value, str) else 1)
-        if isinstance(value, (Mapping, list, tuple)) and depth >= limits.DEPTH:
-            raise PastLimit(f"the nesting is deeper than the limit of {limits.DEPTH} levels. Flatten it.")
-        if isinstance(value, DictConfig):
+    def resolve(self, value: Any, path: Path, depth: int) -> Any:
+        """The value at `path` as plain data, with FAILED where a problem was reported."""
+        self._grow(1 + len(value) // 10 if isinstance(value, str) else 1, path)
+        if isinstance(value, (DictConfig, ListConfig)):
             root, home = unresolved(value)
-            return Resolver(root, home, self._document).at(home)
-        if OmegaConf.is_list(value):
-            value = OmegaConf.to_container(value, resolve=False)
-        if isinstance(value, Mapping):
-            return {key: self.resolve(item, (*path, key), depth + 1) for key, item in value.items()}
-        if isinstance(value, (list, tuple)):
-            items = [self.resolve(item, (*path, at), depth + 1) for at, item in enumerate(value)]
-            return tuple(items) if type(value) is tuple else items
-        if not isinstance(value, str) or "${" not in value:
+            inner = Resolver(root, home, self._document, self._in_document(path))
+            return inner.resolve(value_at(root, home), home, depth)
+        if isinstance(value, (Mapping, list, tuple)):
+            return self._container(value, path, depth)
+        if not isinstance(value, str) or ("${" not in value and value != _TO_BE_GIVEN):
             return value
         try:
             return self._interpolated(value, path, depth)
         except Misfit as misfit:
             if self._open:
                 raise
-            self._document.report(path[len(self._home) :], f"{str(value)[:80]!r} cannot be resolved: {misfit}")
+            self._document.report(self._in_document(path), f"{shortened(str(value))!r} cannot be resolved: {misfit}")
             return FAILED
 
-    def at(self, path: Path) -> Any:
-        value = self._root
-        for key in path:
-            value = value[key]
-        return self.resolve(value, path)
+    def _container(self, value: Any, path: Path, depth: int) -> Any:
+        # What a program puts into `args` reaches its function as the same object, unless it needs resolving.
+        place = self._in_document(path)
+        is_argument = len(place) > 3 and place[2] == "args" and not isinstance(value, (Block, Items))
+        if is_argument and type(value) not in (dict, list, tuple):
+            return value
+        if depth >= limits.DEPTH:
+            raise PastLimit(limits.TOO_DEEP, place)
+        given = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
+        items = {key: self.resolve(item, (*path, key), depth + 1) for key, item in given.items()}
+        if is_argument and all(items[key] is item for key, item in given.items()):
+            return value
+        return items if isinstance(value, Mapping) else (tuple if isinstance(value, tuple) else list)(items.values())
 
-    def _grow(self, size: int) -> None:
+    def _in_document(self, path: Path) -> Path:
+        return (*self._place, *(self._open[0] if self._open else path)[len(self._home) :])
+
+    def _grow(self, size: int, path: Path) -> None:
         self._size += size
         if self._size > 2 * limits.VALUES:
-            raise PastLimit(_RUNAWAY if self._resolved else f"it is past the limit of {limits.VALUES:,} values.")
+            too_many = f"the rules are past the limit of {limits.VALUES:,} values. Shorten them."
+            raise PastLimit(_RUNAWAY if self._resolved or self._open else too_many, self._in_document(path))
 
     def _interpolated(self, text: str, path: Path, depth: int) -> Any:
-        if path in self._resolved:
-            value, size = self._resolved[path]
-            self._grow(size)
+        if text == _TO_BE_GIVEN:
+            raise Misfit(f"{_dotted(path)!r} is marked as still to be given. Give it a value.")
+        if (path, depth) in self._resolved:
+            value, size = self._resolved[path, depth]
+            self._grow(size, path)
             return value
         if path in self._open:
             raise Misfit("it refers to itself, in a circle. Give one of these keys a value.")
-        if len(self._open) >= limits.REFERENCE_CHAIN:
-            raise PastLimit(_RUNAWAY)
         before = self._size
         self._open.append(path)
         try:
-            plain = _PLAIN_REFERENCE.fullmatch(text)
-            value = self._look_up(plain[1], path, depth) if plain else self._evaluate(text, path, depth)
+            if len(self._open) > limits.REFERENCE_CHAIN:
+                raise PastLimit(_RUNAWAY, self._in_document(path))
+            value = self._joined(text, path, depth)
         except RecursionError:
-            raise PastLimit(_RUNAWAY) from None
+            raise PastLimit(_RUNAWAY, self._in_document(path)) from None
         finally:
             self._open.pop()
-        self._resolved[path] = value, self._size - before
+        self._resolved[path, depth] = value, self._size - before
         return value
+
+    def _joined(self, text: str, path: Path, depth: int) -> Any:
+        """Plain references, alone or within text, need no parser."""
+        parts = _REFERENCE.split(text)
+        if "\\" in text or any("${" in part for part in parts):
+            return self._evaluate(text, path, depth)
+        parts[1::2] = [self._look_up(key, path, depth) for key in parts[1::2]]
+        return parts[1] if len(parts) == 3 and parts[0] == parts[2] == "" else "".join(map(str, parts))
 
     def _evaluate(self, text: str, path: Path, depth: int, rule: str = "configValue") -> Any:
         def on_reference(key: Any, memo: Any) -> Any:
             return self._look_up(getattr(key, "raw", key), path, depth)  # A string before OmegaConf 2.4.
 
-        def on_resolver(name: str, args: tuple[Any, ...], args_str: Any) -> Any:
+        def on_resolver(name: str, args: tuple[Any, ...], args_str: tuple[str, ...]) -> Any:
             if name == "oc.env" and len(args) in (1, 2):
-                return self._environment(*args)
+                # The default as it was typed, since `0.10` may be a name.
+                as_typed = isinstance(args[-1], float) and "${" not in args_str[-1]
+                return self._environment(path, str(args[0]), (args_str if as_typed else args)[1:])
             if name == "oc.decode" and len(args) == 1:
                 text = args[0]
                 return self._evaluate(text, path, depth, "singleElement") if isinstance(text, str) else text
@@ -121,50 +156,55 @@ class Resolver:
             )
 
         try:
-            return GrammarVisitor(on_reference, on_resolver, None).visit(self._tree(text, rule))
+            return GrammarVisitor(on_reference, on_resolver, None).visit(self._tree(text, path, rule))
         except (OmegaConfBaseException, AssertionError, ValueError, TypeError) as error:
-            raise Misfit(
-                f"{str(error).splitlines()[0][:200] if str(error) else 'bad syntax'}. Check the braces."
-            ) from None
+            cause = shortened(str(error).partition("\n")[0]) or "bad syntax"
+            raise Misfit(f"{cause}. Check the braces.") from None
 
-    def _tree(self, text: str, rule: str) -> Any:
+    def _tree(self, text: str, path: Path, rule: str) -> Any:
         if (text, rule) not in self._trees:
             self._parsed += len(text)
-            if self._parsed > limits.INTERPOLATED_CHARACTERS or _deepest_bracket(text) > limits.DEPTH:
-                raise PastLimit(_RUNAWAY)
+            if self._parsed > limits.PARSED_CHARACTERS or _deepest_bracket(text) > limits.DEPTH:
+                message = "there is more `${...}` here than the limit allows. Put repeated parts under `vars`."
+                raise PastLimit(message, self._in_document(path))
             mode = "DEFAULT_MODE" if rule == "configValue" else "VALUE_MODE"
             self._trees[text, rule] = grammar_parser.parse(str(text), rule, mode)
-        self._grow(len(text) // 10)
+        self._grow(len(text), path)
         return self._trees[text, rule]
 
-    def _environment(self, name: Any, *default: Any) -> Any:
-        value = os.environ.get(str(name), default[0] if default else FAILED)
+    def _environment(self, path: Path, name: str, default: tuple[Any, ...]) -> Any:
+        value = os.environ.get(name, default[0] if default else FAILED)
         if value is FAILED:
+            name = shortened(name)
             raise Misfit(f"the environment variable {name} is not set. Set it, or write `${{oc.env:{name},default}}`.")
-        self._grow(len(str(value)) // 10)
+        self._grow(len(str(value)) // 10, path)
         return None if value is None else Unquoted(value)
 
     def _look_up(self, key: str, path: Path, depth: int) -> Any:
         dots = len(key) - len(key.lstrip("."))
         names = re.findall(r"[^.\[\]]+", key)
+        if dots > len(path):
+            raise Misfit("it reaches above the top of the file. Remove a leading dot.")
+        self._grow(len(names), path)
         # In a larger configuration a reference starts at its root, or else at the rules' own top.
         own = bool(names) and not dots and isinstance(self._root, Mapping) and names[0] not in self._root
         found: Path = path[:-dots] if dots else self._home if own else ()
-        value = self._root
-        for step in found:
-            value = value[step]
-        resolved = False
+        value, resolved = value_at(self._root, found), False
         for name in names:
-            if not resolved and isinstance(value, str) and "${" in value:
+            if not resolved and (OmegaConf.is_config(value) or (isinstance(value, str) and "${" in value)):
                 value, resolved = self.resolve(value, found, depth), True
             keys: Any = value if isinstance(value, Mapping) else _positions(value)
-            step = int(name) if name not in keys and name.isdecimal() and len(name) < 10 else name
-            if step not in keys:
-                known = [] if self._document.is_full else map(str, itertools.islice(keys, 200))
-                hint = suggest(name, known, otherwise="Define it under `vars`.")
-                raise Misfit(f"there is no {'.'.join(map(str, (*found, name)))!r}. {hint}")
+            step = int(name) if name.isdecimal() and len(name) < 10 and int(name) in keys else name
+            if (isinstance(keys, range) and step is name) or step not in keys:
+                known = [] if self._document.is_full else map(str, itertools.islice(keys, 100))
+                hint = suggest(name, known, otherwise="Define it under `vars`, and refer to it as `${vars.name}`.")
+                raise Misfit(f"there is no {_dotted((*found, name))!r}. {hint}")
             value, found = value[step], (*found, step)
         return value if resolved else self.resolve(value, found, depth)
+
+
+def _dotted(path: Path) -> str:
+    return shortened(".".join(shortened(str(key)) for key in path))
 
 
 def _positions(value: Any) -> range:

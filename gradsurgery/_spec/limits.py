@@ -4,9 +4,15 @@ FILE_BYTES = 2**20
 RULES = 500
 DEPTH = 20
 VALUES = 100_000  # Once aliases and references are expanded.
-INTERPOLATED_CHARACTERS = 50_000  # In distinct strings that are more than one plain reference.
+PARSED_CHARACTERS = 25_000  # In distinct strings that need OmegaConf's parser, which plain references do not.
 REFERENCE_CHAIN = 40
+
+TOO_DEEP = f"the nesting is deeper than the limit of {DEPTH} levels. Flatten it."
 
 
 class PastLimit(Exception):
     """Reading stops here, since going on is what the limit is there to prevent."""
+
+    def __init__(self, message: str, path: tuple[str | int, ...] = ()) -> None:
+        super().__init__(message)
+        self.path = path

@@ -12,10 +12,10 @@ from gradsurgery._rules.base import Place, Rule
 from gradsurgery._rules.fields import shown
 from gradsurgery._spec import limits, text
 from gradsurgery._spec.document import Document, Path
-from gradsurgery._spec.interpolate import FAILED, Resolver, unresolved
+from gradsurgery._spec.interpolate import FAILED, Resolver, unresolved, value_at
 from gradsurgery._spec.log import Log
 from gradsurgery._spec.parse import parse
-from gradsurgery._spec.validate import rule_from, unknown_key, validated
+from gradsurgery._spec.validate import log_from, places_in, rule_from, unknown_key
 
 VERSION = 1
 TOP_KEYS = ["version", "vars", "rules", "log"]
@@ -53,7 +53,7 @@ class Spec:
 
     document: Document
     rules: dict[str, Rule] = field(default_factory=dict)
-    broken: dict[str, Place] = field(default_factory=dict)
+    strays: dict[Path, Place] = field(default_factory=dict)  # Of broken rules: their patterns are checked all the same.
     log: Log = field(default_factory=Log)
 
 
@@ -62,7 +62,7 @@ def source_of(rules: Rules) -> Source:
         return {}
     if isinstance(rules, (Mapping, DictConfig)):
         return rules
-    if not isinstance(rules, (str, os.PathLike)):
+    if not isinstance(rules, (str, os.PathLike)) or not isinstance(os.fspath(rules), str):
         raise RuleError(f"the rules are {shown(rules)}. Pass a path, a dict or a DictConfig in the form of the file.")
     if "\n" in os.fspath(rules):
         raise RuleError("the rules are YAML text. Pass the path of a file, or `OmegaConf.create(text)`.")
@@ -70,7 +70,12 @@ def source_of(rules: Rules) -> Source:
 
 
 def allowed_packages(allow_imports: Iterable[str]) -> tuple[str, ...]:
-    return (allow_imports,) if isinstance(allow_imports, str) else tuple(allow_imports)
+    is_several = isinstance(allow_imports, Iterable) and not isinstance(allow_imports, str)
+    names = tuple(allow_imports) if is_several else (allow_imports,)
+    for name in names:
+        if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
+            raise RuleError(f"`allow_imports` holds {shown(name)}. Give names of packages, such as 'my_project'.")
+    return tuple(map(str, names))
 
 
 def load(source: Source, allowed: tuple[str, ...] = ()) -> Spec:
@@ -82,9 +87,11 @@ def read(source: Source) -> tuple[Document, dict[str, Any]]:
     document = Document(source.name if isinstance(source, (RuleFile, Recorded)) else "<rules>")
     try:
         return document, _values(source, document)
-    except (text.Unreadable, limits.PastLimit) as error:
+    except text.Unreadable as error:
         document.report((), str(error))
-        return document, {}
+    except limits.PastLimit as error:
+        document.report(error.path, str(error))
+    return document, {}
 
 
 def spec_of(document: Document, values: dict[str, Any], allowed: tuple[str, ...]) -> Spec:
@@ -107,16 +114,13 @@ def _values(source: Source, document: Document) -> dict[str, Any]:
         document.occasion = source.occasion
     elif isinstance(source, DictConfig):
         root, home = unresolved(source)
-    top = root
-    for step in home:
-        top = top[step]
+    top = value_at(root, home)
     if not isinstance(top, Mapping):
         raise text.Unreadable(f"expected keys such as `rules:` and `log:`, but found {shown(top)}.")
     for key in top:
         if key not in TOP_KEYS and not document.is_full:
-            is_rule = isinstance(top[key], Mapping) and "kind" in top[key]
-            misplaced = f"unknown key {shown(key)}. If it is a rule, put it under `rules:`."
-            document.report((key,), misplaced if is_rule else unknown_key(key, TOP_KEYS))
+            otherwise = "Put a rule under `rules:`, and your own values and anchors under `vars:`."
+            document.report((key,), unknown_key(key, TOP_KEYS, otherwise))
     wanted = [key for key in top if key in TOP_KEYS and key != "vars"]
     if isinstance(source, Recorded):
         return {key: top[key] for key in wanted}
@@ -131,27 +135,36 @@ def _fill(spec: Spec, values: dict[str, Any], allowed: tuple[str, ...]) -> None:
         message = f"this gradsurgery reads version {VERSION}, not {shown(version)}. Upgrade it, or correct the version."
         document.report(("version",), message)
         return
-    if values.get("log") is not None:
-        log = values["log"]
-        given = {key: value for key, value in log.items() if value is not None} if isinstance(log, dict) else log
-        spec.log = validated(Log, given, ("log",), document) or spec.log
+    spec.log = log_from(values.get("log"), document)
     rules = values.get("rules", {})
-    if isinstance(rules, (list, tuple)):
-        message = "'rules' is a list, but rules are keyed by name. Replace each `-` by a line like `my_rule:`."
-        document.report(("rules",), message)
-    elif not isinstance(rules, dict):
-        if rules is not FAILED:
-            document.report(("rules",), f"'rules' holds {shown(rules)}. Add rules by name, or write `rules: {{}}`.")
-    elif len(rules) > limits.RULES:
-        document.report(
-            ("rules",), f"{len(rules)} rules are past the limit of {limits.RULES}. Join some with patterns."
-        )
-    else:
-        for name, keys in rules.items():
-            if not str(name).strip():
-                document.report(("rules", name), "its name is empty. Give it one, since its tags carry it.")
-            rule = rule_from(keys, ("rules", name), document, allowed)
-            if isinstance(rule, Rule):
-                spec.rules[str(name)] = rule
-            elif rule is not None:
-                spec.broken[str(name)] = rule
+    if isinstance(rules, dict) and len(rules) <= limits.RULES:
+        _fill_rules(spec, rules, allowed)
+    elif rules is not FAILED:
+        document.report(("rules",), _why_not_rules(rules))
+
+
+def _why_not_rules(rules: Any) -> str:
+    if isinstance(rules, dict):
+        return f"{len(rules)} rules are past the limit of {limits.RULES}. Join some with patterns."
+    if isinstance(rules, (list, tuple)) and rules:
+        return "'rules' is a list, but rules are keyed by name. Replace each `-` by a line like `my_rule:`."
+    return f"'rules' holds {shown(rules)}. Add rules by name, or write `rules: {{}}`."
+
+
+def _fill_rules(spec: Spec, rules: dict[Any, Any], allowed: tuple[str, ...]) -> None:
+    document = spec.document
+    if isinstance(rules.get("kind"), str):
+        document.report(("rules",), "a rule needs a name. Add a line like `my_rule:`, and indent its keys below it.")
+        return
+    for name, keys in rules.items():
+        path = ("rules", name)
+        if document.is_full:
+            return
+        if not str(name).strip() or not str(name).isprintable():
+            document.report(path, "its name is empty or not printable. Give it a plain one, since its tags carry it.")
+        elif not isinstance(name, str) and str(name) in rules:
+            document.report(path, f"duplicate rule name {str(name)!r}. Rename or remove one.")
+        if (rule := rule_from(keys, path, document, allowed)) is not None:
+            spec.rules[str(name)] = rule
+        else:
+            spec.strays |= places_in(keys, path)

@@ -8,6 +8,8 @@ from gradsurgery._rules.fields import Flag, Integer, Keys, Names
 
 
 def _false_is_none(value: Any) -> Any:
+    if value is True or (isinstance(value, str) and value.lower() == "true"):
+        raise ValueError('takes patterns, not true. For all of them, write "**".')
     return () if value is False or (isinstance(value, str) and value.lower() == "false") else value
 
 

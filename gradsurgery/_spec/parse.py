@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from gradsurgery._errors import shortened
 from gradsurgery._spec import limits
 from gradsurgery._spec.document import Block, Document, Items, Mark, Unquoted
 from gradsurgery._spec.text import UNDECODED
@@ -16,6 +17,7 @@ _CORE_TAG = re.compile(r"!|tag:yaml.org,2002:(str|int|float|bool|null|map|seq)")
 # The first that matches the offending line explains a syntax error.
 _HINTS = [
     (r"^ *\t", "It is indented with a tab, which YAML forbids. Indent with spaces."),
+    (r"^\s*[\w-]+(:[^\s:]|\s*=|\uff1a)", "A key ends with a colon and a space, as in `factor: 0.5`."),
     (r"^(<{7}|={7}|>{7})", "It has the markers of a merge conflict. Resolve the conflict."),
     (
         r"(^|[:\-\[,] *)\*(?![\w-]+ *([,\]}#]|$))",
@@ -55,11 +57,13 @@ def _mark(mark: Any) -> Mark:
 
 def _report_syntax(error: yaml.MarkedYAMLError, lines: list[str], document: Document) -> None:
     mark = _mark(error.problem_mark)
+    start = _mark(error.context_mark) if error.context_mark else mark
+    if "expected ':'" in str(error.problem):  # Noticed only at the next key.
+        mark = start
     line = lines[min(mark.line, len(lines)) - 1][:1000]
     hint = next((hint for pattern, hint in _HINTS if re.search(pattern, line)), None)
     if hint is None:
-        opened = _mark(error.context_mark).line if error.context_mark else mark.line
-        span = "this line and the one above" if opened == mark.line else f"lines {opened} to {mark.line}"
+        span = "this line and the one above" if start.line == mark.line else f"lines {start.line} to {mark.line}"
         hint = f"Check the indentation, the space after each colon, and the brackets and quotes of {span}."
     document.report_at(mark, f"this is not valid YAML: {error.problem}. {hint}")
 
@@ -68,8 +72,8 @@ class _Builder:
     def __init__(self, events: Iterator[Any], document: Document, most_values: int, deepest: int) -> None:
         self._deepest = deepest
         self._events, self._document, self._most_values = events, document, most_values
-        self._anchors: dict[str, tuple[Any, int]] = {}
-        self._count = 0
+        self._anchors: dict[str, tuple[Any, int, int]] = {}  # Each one's value, size and levels of nesting.
+        self._count = self._reached = 0
 
     def stream(self) -> Any:
         tree = None
@@ -82,37 +86,45 @@ class _Builder:
         return tree
 
     def _node(self, event: Any, path: tuple[str, ...]) -> Any:
-        before = self._count
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise _Stop(
-                    event,
-                    f"`*{event.anchor}` is an alias, and no anchor of that name is complete before it. "
-                    "If it is a pattern, put it in quotes.",
-                )
-            value, size = self._anchors[str(event.anchor)]
-            self._grow(event, size)
-            return value
-        self._grow(event, 1)
-        if event.tag is not None and not _CORE_TAG.fullmatch(event.tag):
-            raise _Stop(event, f"a rule file is plain data, and takes no YAML tag like {event.tag!r}. Remove it.")
-        if isinstance(event, yaml.ScalarEvent):
-            value = self._scalar(event)
-        elif len(path) >= self._deepest:
-            raise _Stop(event, f"the nesting is deeper than the limit of {limits.DEPTH} levels. Flatten it.")
-        else:
-            value = self._block(path) if isinstance(event, yaml.MappingStartEvent) else self._items(path)
-        if event.anchor is not None:
-            self._anchors[event.anchor] = (value, self._count - before)
+            return self._alias(event, path)
+        if event.anchor is None:
+            return self._content(event, path)
+        count, reached, self._reached = self._count, self._reached, len(path)
+        value = self._content(event, path)
+        self._anchors[event.anchor] = (value, self._count - count, self._reached - len(path))
+        self._reached = max(reached, self._reached)
         return value
 
-    def _grow(self, event: Any, size: int) -> None:
-        self._count += size
-        if self._count > self._most_values:
+    def _alias(self, event: Any, path: tuple[str, ...]) -> Any:
+        if event.anchor not in self._anchors:
             raise _Stop(
                 event,
-                f"with its aliases expanded, the file is past the limit of {self._most_values:,} values.",
+                f"`*{shortened(event.anchor)}` is an alias, and no anchor of that name is complete before it. "
+                "If it is a pattern, put it in quotes.",
             )
+        value, size, levels = self._anchors[event.anchor]
+        self._grow(event, size, len(path) + levels)
+        return value
+
+    def _content(self, event: Any, path: tuple[str, ...]) -> Any:
+        if event.tag is not None and not _CORE_TAG.fullmatch(event.tag):
+            tag = shortened(event.tag)
+            raise _Stop(event, f"a rule file is plain data, and takes no YAML tag like {tag!r}. Remove it.")
+        if isinstance(event, yaml.ScalarEvent):
+            self._grow(event, 1, len(path))
+            return self._scalar(event)
+        self._grow(event, 1, len(path) + 1)
+        return self._block(path) if isinstance(event, yaml.MappingStartEvent) else self._items(path)
+
+    def _grow(self, event: Any, size: int, depth: int) -> None:
+        self._count += size
+        self._reached = max(self._reached, depth)
+        if depth > self._deepest:
+            raise _Stop(event, limits.TOO_DEEP)
+        if self._count > self._most_values:
+            message = f"with its aliases expanded, the file is past the limit of {self._most_values:,} values."
+            raise _Stop(event, f"{message} Shorten it, or let fewer aliases repeat each other.")
 
     def _scalar(self, event: Any) -> Any:
         if UNDECODED in event.value:
@@ -143,7 +155,7 @@ class _Builder:
                 what = "rule name" if path == ("rules",) else "key"
                 first = block.marks[key].line
                 self._document.report_at(
-                    mark, f"duplicate {what} {key!r}, first on line {first}. Rename or remove one."
+                    mark, f"duplicate {what} {shortened(key)!r}, first on line {first}. Rename or remove one."
                 )
             else:
                 merged.discard(key)

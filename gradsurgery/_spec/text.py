@@ -1,6 +1,7 @@
 """From a file's bytes to its text, however an editor saved it."""
 
 import codecs
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -30,8 +31,9 @@ def read_bytes(path: str, most: int = limits.FILE_BYTES) -> bytes:
         with open(path, "rb") as file:
             data = file.read(most + 1)
     except FileNotFoundError:
-        folder = Path(path).parent
-        beside = [entry.name for entry in folder.glob("*.[yj]*")] if folder.is_dir() else []
+        folder, beside = Path(path).parent, []
+        with contextlib.suppress(OSError):
+            beside = [entry.name for entry in folder.glob("*.[yj]*")]
         hint = suggest(Path(path).name, beside, otherwise="Check the path.")
         raise Unreadable(f"there is no such file in {folder}. {hint}") from None
     except (OSError, ValueError) as error:

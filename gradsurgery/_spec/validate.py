@@ -1,25 +1,40 @@
 """From resolved values to rules, with pydantic's findings put into the file's own terms."""
 
+import functools
 import typing
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from gradsurgery._errors import suggest
+from gradsurgery._errors import closest, listed, suggest
 from gradsurgery._rules import KINDS
 from gradsurgery._rules.base import SITES, Place, Rule
-from gradsurgery._rules.fields import Keys, shown
+from gradsurgery._rules.fields import Keys, is_off, shown
 from gradsurgery._rules.references import Imports
 from gradsurgery._rules.schedule import BRANCH
 from gradsurgery._spec.document import Document, Path, Unquoted
-from gradsurgery._spec.interpolate import FAILED
+from gradsurgery._spec.interpolate import FAILED, has_failed
+from gradsurgery._spec.log import Log
 
 K = TypeVar("K", bound=Keys)
+NULL_MEANS_ABSENT = ("from_step", "exclude", "args", "parameters")  # Besides the keys whose default is null.
+_MOST_MISSPELT = 20
 
 
+@functools.cache
 def keys_of(form: type[Keys]) -> list[str]:
     return [field.alias or name for name, field in form.model_fields.items()]
+
+
+@functools.cache
+def keys_taken_by(kind: type[Rule]) -> list[str]:
+    """Without the sites that this kind lacks, and the narrowings that none of its sites takes."""
+    unfit = {site for site in SITES if site not in kind.sites}
+    for key in ("pick", "method", "op"):
+        if all(any(misfit.path == (key,) for misfit in kind.check_keys([site, key])) for site in kind.sites):
+            unfit.add(key)
+    return [key for key in keys_of(kind) if key not in unfit]
 
 
 def validated(form: type[K], values: Any, path: Path, document: Document, imports: Imports | None = None) -> K | None:
@@ -27,103 +42,143 @@ def validated(form: type[K], values: Any, path: Path, document: Document, import
         return form.model_validate(values, context=imports)
     except ValidationError as error:
         for finding in error.errors(include_url=False):
+            if document.is_full:
+                break
             keys = tuple(key for key in finding["loc"] if not str(key).startswith(BRANCH))
-            if finding["input"] is not FAILED and not document.is_full:
+            if finding["type"] == "missing":
+                is_said = keys[-1] in _meant(finding["input"], _known_keys(form, keys[:-1]))
+            else:
+                is_said = finding["type"] != "extra_forbidden" and has_failed(finding["input"])
+            if not is_said:
                 document.report((*path, *keys), _in_words(form, keys, finding))
         return None
 
 
-def rule_from(values: Any, path: Path, document: Document, allowed: tuple[str, ...]) -> Rule | Place | None:
-    """The rule or, if it has problems, its place, so that the same error can report on its patterns."""
+def log_from(values: Any, document: Document) -> Log:
+    """With problems, the settings that have none."""
+    if not isinstance(values, dict):
+        return Log() if values is None else validated(Log, values, ("log",), document) or Log()
+    given = {key: value for key, value in values.items() if value is not None}
+    return validated(Log, given, ("log",), document) or _valid_part(Log, given)
+
+
+def rule_from(values: Any, path: Path, document: Document, allowed: tuple[str, ...]) -> Rule | None:
     if not isinstance(values, dict):
         if values is not FAILED:
-            document.report(
-                path, f"a rule is a block of keys, not {shown(values)}. Indent `kind` and the rest below it."
-            )
+            message = f"a rule is a block of keys, not {shown(values)}. Indent `kind` and the rest below it."
+            document.report(path, message)
         return None
-    values = {key: value for key, value in values.items() if value is not None or key not in _MAY_BE_NULL}
-    enabled = _guessed(values.get("enabled", True)) not in (False, "false", "False")
     before = len(document.problems)
-    kind = _kind(values, path, document)
-    if kind is not None:
-        values["kind"] = kind
-        if "args" in values:
-            values["args"] = _guessed(values["args"])
-        given = [key for key, value in values.items() if value is not None]
-        unknown = [str(key) for key in values if key not in keys_of(KINDS[kind])]
-        # A misspelt key is reported once, and not again as the key that is missing.
-        meant = [key for key in keys_of(KINDS[kind]) if key not in given and suggest(key, unknown, otherwise="")]
-        misfits = list(KINDS[kind].check_keys(given))
-        if misfits and meant and not list(KINDS[kind].check_keys([*given, *meant[:1]])):
-            misfits = []
-        rule = validated(KINDS[kind], values, path, document, Imports(allowed, enabled))
-        for misfit in misfits or (rule.check() if rule else ()):
-            document.report((*path, *misfit.path), str(misfit))
-        if rule is not None and len(document.problems) == before:
-            return rule
-    place = {key: values[key] for key in (*SITES, "exclude", "type") if key in values and enabled}
-    return validated(Place, place, path, Document(""))
+    name = _kind(values, path, document)
+    if name is None:
+        return None
+    kind = KINDS[name]
+    values = {key: value for key, value in values.items() if value is not None or key not in NULL_MEANS_ABSENT}
+    values |= {"kind": name} | ({"args": _guessed(values["args"])} if "args" in values else {})
+    given = [key for key in keys_of(kind) if values.get(key) is not None]
+    misfits = list(kind.check_keys(given))
+    # A misspelt key is reported once, and not again as the key that is missing.
+    if misfits and not any(kind.check_keys([*given, *_meant(values, keys_taken_by(kind))])):
+        misfits = []
+    rule = validated(kind, values, path, document, Imports(allowed, not is_off(values.get("enabled"))))
+    if has_failed(values):
+        rule = None
+    for misfit in misfits or (rule.check() if rule else ()):
+        document.report((*path, *misfit.path), str(misfit))
+    return rule if len(document.problems) == before and not document.is_full else None
 
 
-_MAY_BE_NULL = ("from_step", "until_step", "exclude", "args", "parameters", *SITES)
+def places_in(values: Any, path: Path) -> dict[Path, Place]:
+    """Where a rule with problems was meant to act, so that the same error can report on its patterns."""
+    if not isinstance(values, dict) or is_off(values.get("enabled")):
+        return {}
+    blocks = {path: values}
+    for key, side in (("source", "output"), ("target", "output"), ("heads", "input")):
+        if key in values:
+            blocks[(*path, key)] = values[key] if isinstance(values[key], dict) else {side: values[key]}
+    places = {where: _valid_part(Place, block) for where, block in blocks.items()}
+    return {where: place for where, place in places.items() if place.site is not None}
+
+
+def _valid_part(form: type[K], values: dict[Any, Any]) -> K:
+    known = {key: values[key] for key in keys_of(form) if key in values}
+    try:
+        return form.model_validate(known)
+    except ValidationError as error:
+        at_fault = {finding["loc"][0] for finding in error.errors()}
+        return form.model_validate({key: value for key, value in known.items() if key not in at_fault})
+
+
+def _meant(values: dict[Any, Any], known: list[str]) -> list[str]:
+    """The absent keys that unknown ones are misspellings of."""
+    unknown = [key for key in values if key not in known][:_MOST_MISSPELT]
+    return [close for key in unknown for close in closest(key, known)[:1] if close not in values]
 
 
 def _kind(values: dict[Any, Any], path: Path, document: Document) -> str | None:
     kind = values.get("kind")
     if isinstance(kind, str) and kind.strip().lower() in KINDS:
         return kind.strip().lower()
-    if kind is None:
-        document.report(path, f"it has no 'kind'. {suggest('', KINDS)}")
-    elif kind is not FAILED:
-        document.report((*path, "kind"), f"unknown kind {shown(kind)}. {suggest(kind, KINDS)}")
     every_key = sorted({key for form in KINDS.values() for key in keys_of(form)})
+    if kind is None and "kind" not in _meant(values, every_key):
+        document.report(path, f"it has no 'kind'. Choose from {listed(KINDS, 20)}.")
+    elif kind is not None and kind is not FAILED:
+        document.report((*path, "kind"), f"unknown kind {shown(kind)}. {suggest(kind, KINDS)}")
     for key in values:
         if key not in every_key and not document.is_full:
-            document.report((*path, key), unknown_key(key, every_key))
+            document.report((*path, key), unknown_key(key, every_key, "Remove it, or check its indentation."))
     return None
 
 
 def _guessed(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _guessed(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_guessed, value))
-    return value.guessed() if isinstance(value, Unquoted) else value
+    """Containers with nothing to guess stay the objects that they are."""
+    if type(value) not in (dict, list, tuple):
+        return value.guessed() if isinstance(value, Unquoted) else value
+    given = list(value.values() if isinstance(value, dict) else value)
+    items = [_guessed(item) for item in given]
+    if all(one is other for one, other in zip(given, items, strict=True)):
+        return value
+    return dict(zip(value, items, strict=True)) if isinstance(value, dict) else type(value)(items)
 
 
-def unknown_key(key: Any, known: list[str]) -> str:
+def unknown_key(key: Any, known: list[str], otherwise: str | None = None) -> str:
     if str(key).isdigit():
-        return f"unknown key {str(key)!r}. If it is the end of a number with a comma, write that with a point."
-    return f"unknown key {shown(key)}. {suggest(str(key).lower(), known)}"
+        return f"unknown key {shown(key)}. If it is the end of a number with a comma, write that with a point."
+    if ":" in str(key):
+        return f"unknown key {shown(key)}. Put a space after the colon."
+    return f"unknown key {shown(key)}. {suggest(key, known, otherwise=otherwise)}"
 
 
 def _in_words(form: type[Keys], keys: Path, finding: Any) -> str:
-    name, given = repr(".".join(key for key in keys if isinstance(key, str))), shown(finding["input"])
+    name, given = shown(".".join(key for key in keys if isinstance(key, str))), shown(finding["input"])
     match finding["type"]:
         case "extra_forbidden" | "invalid_key":
-            return unknown_key(keys[-1], _known_keys(form, keys[:-1]))
+            known = _known_keys(form, keys[:-1])
+            owners = [kind for kind, rule in KINDS.items() if keys[0] in keys_taken_by(rule)]
+            if issubclass(form, Rule) and len(keys) == 1 and owners:
+                return f"the key {name} belongs to other kinds ({', '.join(owners)}). {suggest(keys[0], known)}"
+            return unknown_key(keys[-1], known)
         case "missing":
             return f"the key {name} is missing. Add it."
         case "value_error":
             return f"{name} {finding['ctx']['error']}"
         case "literal_error":
             return f"{name} cannot be {given}. Choose {finding['ctx']['expected']}."
-        case "bool_parsing" | "bool_type":
-            return f"{name} must be true or false, not {given}."
         case "model_type" | "dict_type":
-            return (
-                f"{name} must be a block of keys, not {given}." if keys else f"expected a block of keys, not {given}."
-            )
+            return f"{name if keys else repr('log')} must be a block of keys, not {given}. Indent them below it."
         case "tuple_type":
-            return f"{name} must be a list like [3, 7], not {given}."
+            return f"{name} must be a list, not {given}. Write one like [3, 7]."
     return f"{name} cannot be {given}: {finding['msg']}."
 
 
 def _known_keys(form: type[Keys], keys: Path) -> list[str]:
     for key in keys:
         field = next(field for name, field in form.model_fields.items() if key == (field.alias or name))
-        form = next(_forms_in(field.annotation), form)
-    return keys_of(form)
+        inner = next(_forms_in(field.annotation), None)
+        if inner is None:
+            return []
+        form = inner
+    return keys_taken_by(form) if issubclass(form, Rule) else keys_of(form)
 
 
 def _forms_in(annotation: Any) -> Iterator[type[Keys]]:

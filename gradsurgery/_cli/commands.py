@@ -1,0 +1,58 @@
+"""One function for each command, from its options to the text that it prints."""
+
+import json
+from argparse import Namespace
+
+from torch import nn
+
+from gradsurgery._cli.models import model_from
+from gradsurgery._cli.starter import starter
+from gradsurgery._plan.describe import counted, explain
+from gradsurgery._plan.index import Entry, ModelIndex, parameters_below
+from gradsurgery._plan.plan import check_without_model, is_callable
+from gradsurgery._plan.select import Selector
+from gradsurgery._spec.document import Document
+from gradsurgery._spec.load import RuleFile, load
+from gradsurgery._spec.schema import json_schema
+
+
+def check(options: Namespace) -> str:
+    if options.model is not None:
+        return explain(model_from(options.model), options.rules, allow_imports=options.allow_import)
+    spec = load(RuleFile.at(options.rules), tuple(options.allow_import))
+    check_without_model(spec)
+    spec.document.raise_problems()
+    return f"{options.rules}: valid, {counted(len(spec.rules))}. Add --model to match its patterns and see the plan."
+
+
+def names(options: Namespace) -> str:
+    index = ModelIndex(model_from(options.model))
+    entries = index.entries
+    if options.pattern is not None:
+        document = Document("gradsurgery")
+        entries = Selector(index, document, []).named(options.pattern, (), parameters=True)
+        document.raise_problems()
+    rows = [(one.name, *_about(one, index)) for one in sorted(entries, key=lambda entry: entry.position)]
+    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
+    return "\n".join(f"{name:{first}}  {kind:{second}}  {notes}".rstrip() for name, kind, notes in rows)
+
+
+def _about(entry: Entry, index: ModelIndex) -> tuple[str, str]:
+    thing, first = entry.thing, index.names_of[id(entry.thing)][0]
+    if entry.is_module:
+        size = sum(one.thing.numel() for one in parameters_below([entry]) if not nn.parameter.is_lazy(one.thing))
+        notes = [f"{size:,} parameter{'' if size == 1 else 's'}"] if size else []
+        notes += [] if is_callable(thing) else ["no forward"]
+    else:
+        notes = ["lazy" if nn.parameter.is_lazy(thing) else str(tuple(thing.shape))]
+        notes += [] if thing.requires_grad else ["frozen"]
+    notes += [] if first is entry else [f"same as {first.name}"]
+    return type(thing).__name__ if entry.is_module else "parameter", ", ".join(notes)
+
+
+def init(options: Namespace) -> str:
+    return starter(ModelIndex(model_from(options.model)), options.model)
+
+
+def schema(options: Namespace) -> str:
+    return json.dumps(json_schema(), indent=2)

@@ -1,0 +1,88 @@
+"""A first rule file for a model: an example of the common kinds, each switched off."""
+
+import json
+import re
+
+from gradsurgery._plan.index import Entry, ModelIndex, parameters_below
+from gradsurgery._plan.patterns import pattern_for
+from gradsurgery._plan.plan import first_level_with_several, is_callable
+
+_MOST_LISTED = 20
+
+
+def starter(index: ModelIndex, model: str) -> str:
+    parts = first_level_with_several(index)
+    lines = [
+        f"# Rules for {model}. As it stands, this file changes no gradient and only logs norms.",
+        "# Set `enabled: true` on a rule, then see what it will do:",
+        f"#   gradsurgery check rules.yaml --model {model}",
+        "# Patterns match whole names: `*` within a segment, `**` across segments, `[0-3]` a range.",
+        "# The model's main parts (`gradsurgery names` lists all):",
+        *(f"#   {_quoted(part)} ({type(part.thing).__name__})" for part in parts[:_MOST_LISTED]),
+        *([f"#   and {len(parts) - _MOST_LISTED} more"] if len(parts) > _MOST_LISTED else []),
+        "version: 1",
+    ]
+    called = [one for part in parts for one in _outermost_called(part)] or _outermost_called(index.root)
+    rules = (_on_calls(called) if called else []) + (_on_parameters(parts) if parameters_below(parts) else [])
+    lines += ["", "rules:" if rules else "rules: {}", *rules]
+    lines += ["", "log:", "  # A norm for each of these modules' parameters."]
+    lines.append(f"  modules: [{', '.join(map(_quoted, parts))}]" if len(parts) <= 4 else '  # modules: "*"')
+    if called:
+        lines += ["  # The gradient's norm at these modules' outputs.", f"  # activations: {_quoted(called[0])}"]
+    return "\n".join(lines)
+
+
+def _on_calls(called: list[Entry]) -> list[str]:
+    first, last = _quoted(called[0]), _quoted(called[-1])
+    return [
+        *_rule(
+            "damp_gradient",
+            "Multiply the gradient that flows back through a module. A negative factor reverses it.",
+            kind="scale",
+            input=last,
+            factor="0.5",
+        ),
+        *_rule(
+            "save_memory",
+            "Hold the activations that a module saves for backward in 8 bits.",
+            kind="replace_saved",
+            module=first,
+            **{"with": "int8"},
+        ),
+    ]
+
+
+def _on_parameters(parts: list[Entry]) -> list[str]:
+    return [
+        *_rule(
+            "clip_part",
+            "Limit the joint gradient norm of a module's parameters.",
+            kind="clip",
+            parameter=_quoted(parts[-1]),
+            norm="1.0",
+        ),
+        *_rule(
+            "freeze_at_first",
+            "Hold parameters as they are until a step, or a share of the run like 10%.",
+            kind="freeze",
+            parameter=_quoted(parts[0]),
+            until_step="100",
+        ),
+    ]
+
+
+def _rule(name: str, comment: str, **keys: str) -> list[str]:
+    return [f"  # {comment}", f"  {name}:", "    enabled: false", *(f"    {key}: {keys[key]}" for key in keys)]
+
+
+def _outermost_called(entry: Entry) -> list[Entry]:
+    """A ModuleList is never called, so its members stand for it."""
+    if is_callable(entry.thing):
+        return [entry]
+    return [one for child in entry.children.values() if child.is_module for one in _outermost_called(child)]
+
+
+def _quoted(entry: Entry) -> str:
+    pattern = pattern_for(entry)
+    is_plain = re.fullmatch(r"[A-Za-z_][\w.]*", pattern) and pattern.lower() != "null"
+    return pattern if is_plain else json.dumps(pattern, ensure_ascii=False)
