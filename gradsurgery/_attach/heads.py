@@ -3,6 +3,7 @@
 import functools
 import itertools
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from gradsurgery._autograd import containers
 from gradsurgery._autograd.arguments import Args, Kwargs
 from gradsurgery._autograd.cut import Fan
 from gradsurgery._errors import Misfit
+from gradsurgery._measure.gauges import unscaled
 from gradsurgery._rules.combine import Combine
 from gradsurgery._torch import internals, norms
 
@@ -33,7 +35,6 @@ class Heads:
         self._live, self._context = live, live.context
         self._names = [at.site.name for at in live.partners]
         self._merge = live.rule.merger(self._names)
-        self._only_measures = live.rule.callee.name == "sum"
         self._shared: dict[int, _Shared] = {}
 
     def trunk_layer(self, at: LiveSite, call: Call, args: Args, kwargs: Kwargs) -> Any:
@@ -56,8 +57,8 @@ class Heads:
                 continue
             if id(old) not in made:
                 at.reach(Progress.READY)
-                site = ":".join([at.site.name, *map(str, path)])
-                new, *branches = Fan.apply(old, len(self._names) + 1, functools.partial(self._meet, at, site))
+                meet = functools.partial(self._meet, at, ":".join([at.site.name, *map(str, path)]), set())
+                new, *branches = Fan.apply(old, len(self._names) + 1, meet)
                 for one in (new, *branches):
                     self._context.aliases.link(old, one, at.label)
                 self._remember(new, tuple(branches))
@@ -88,45 +89,66 @@ class Heads:
         if not (swaps or is_frozen or is_recomputing):
             raise at.error(
                 f"this head does not receive the very tensor that is {self._live.sites[0].site}. Something lies "
-                "between them, such as a reshape, an in-place op or a reentrant checkpoint. Put `output` on the "
-                "last module that the heads share, or name as heads the modules that it feeds."
+                "between them, such as a reshape, an in-place op (also in an earlier head), a reentrant checkpoint or "
+                "another rule. Put `output` on the last module that the heads share, or name as heads the modules "
+                "that it feeds."
             )
         return swaps
 
-    def _meet(self, at: LiveSite, site: str, rest: Tensor | None, *heads: Tensor | None) -> Tensor | None:
-        """`rest` comes from the tensor's other users."""
+    def _meet(
+        self, at: LiveSite, site: str, met: set[int], rest: Tensor | None, *heads: Tensor | None
+    ) -> Tensor | None:
+        """`rest` comes from the tensor's other users. `met` holds the heads of earlier passes through this graph."""
         self._context.aliases.check()
-        present = [grad for grad in heads if grad is not None]
+        present = {position: grad for position, grad in enumerate(heads) if grad is not None}
         if not present:
             return rest
-        for place, grad in zip((at, *self._live.partners), (present[0], *heads), strict=True):
-            if grad is not None:
-                place.reach(Progress.ACTED)
-        if self._only_measures and not self._context.measuring:
-            return functools.reduce(torch.add, present if rest is None else [*present, rest])
-        like, scale = present[0], self._context.loss_scale()
-        rows = [(torch.zeros_like(like) if grad is None else grad).reshape(-1) for grad in heads]
-        matrix = torch.stack(rows).to(torch.promote_types(like.dtype, torch.float32))
-        matrix = matrix if scale is None else matrix / scale
-        if self._context.measuring:
+        for place in (at, *(self._live.partners[position] for position in present)):
+            place.reach(Progress.ACTED)
+        if met and met.isdisjoint(present):
+            at.warn(
+                "passes",
+                "the heads' gradients came in separate backward passes, so they never met. "
+                "Add up the losses, and call `backward()` once.",
+            )
+        met.update(present)
+        like = next(iter(present.values()))
+        with torch.autocast(like.device.type, enabled=False):
+            merged = self._merged(at, site, like, heads, rest) if self._merge or self._context.measuring else None
+        # The last head first, as autograd adds them.
+        parts = [*reversed(present.values())] if merged is None else [merged]
+        return functools.reduce(torch.add, parts if rest is None else [rest, *parts])
+
+    def _merged(
+        self, at: LiveSite, site: str, like: Tensor, heads: Sequence[Tensor | None], rest: Tensor | None
+    ) -> Tensor | None:
+        """None where the rule only measures, which must not change the sum by as much as a rounding."""
+        scale, measuring = self._context.loss_scale(), self._context.measuring
+        rows = torch.stack([torch.zeros_like(like) if grad is None else grad for grad in heads])
+        matrix = rows.reshape(len(heads), like.numel()).to(torch.promote_types(like.dtype, torch.float32))
+        matrix = unscaled(matrix, scale)
+        if measuring:
             self._measure_heads(matrix.detach())
-            self._measure("before", matrix.detach().sum(0), rest, scale)
+            self._measure(("before",) if self._merge else ("before", "after"), matrix.detach().sum(0), rest, scale)
+        if self._merge is None:
+            return None
+        finite = None if scale is None else matrix.isfinite().all(0)
         try:
-            with torch.autocast(like.device.type, enabled=False):
-                merged = self._merge(matrix, site, self._live)
+            merged = self._merge(matrix, site, self._live)
         except Misfit as misfit:
             raise at.error(misfit) from misfit.__cause__
-        if self._context.measuring:
-            self._measure("after", merged.detach(), rest, scale)
-        if scale is not None:  # An overflow must reach the scaler.
-            merged = torch.where(matrix.isfinite().all(0), merged, torch.nan) * scale
-        merged = merged.to(like.dtype).view(like.shape)
-        return merged if rest is None else merged + rest
+        if measuring:
+            self._measure(("after",), merged.detach(), rest, scale)
+        if scale is not None and finite is not None:  # An overflow must reach the scaler.
+            merged = torch.where(finite, merged, torch.nan) * scale.to(merged.device)
+        return merged.to(like.dtype).reshape(like.shape)
 
-    def _measure(self, tag: str, merged: Tensor, rest: Tensor | None, scale: Tensor | None) -> None:
+    def _measure(self, tags: Sequence[str], merged: Tensor, rest: Tensor | None, scale: Tensor | None) -> None:
         if rest is not None:
-            merged = merged + rest.detach().reshape(-1).to(merged.dtype) / (1 if scale is None else scale)
-        self._live.report(tag, norms.norm(merged))
+            merged = merged + unscaled(rest.detach().reshape(-1).to(merged.dtype), scale)
+        size = norms.norm(merged)
+        for tag in tags:
+            self._live.report(tag, size)
 
     def _measure_heads(self, matrix: Tensor) -> None:
         products = matrix @ matrix.T

@@ -1,7 +1,7 @@
 """Runs the rules on parameters when their optimizer steps."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,21 +11,32 @@ from gradsurgery._attach.context import Context
 from gradsurgery._attach.live import LiveRule
 from gradsurgery._errors import Misfit, RuleError
 from gradsurgery._rules.base import GradientRule, UpdateRule
+from gradsurgery._rules.scale_update import ScaleUpdate
 from gradsurgery._torch import internals, norms, shards
 
 
 def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
-    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+    return [grad for parameter in parameters if (grad := parameter.grad) is not None]
 
 
 def _owned(live: LiveRule, owned: set[int]) -> dict[str, Tensor]:
     return {one.name: one.thing for one in live.planned.parameters if id(one.thing) in owned}
 
 
+def _rescale(chosen: dict[str, Tensor], apply: Callable[[Tensor, Tensor], Tensor], scale: Tensor) -> None:
+    for grad in gradients_of(list(chosen.values())):
+        apply(shards.local(grad), scale.to(grad.device).reshape(()))
+
+
+def _leaves_update_alone(live: LiveRule) -> bool:
+    """As a warm-up does for the rest of the run."""
+    return isinstance(live.rule, ScaleUpdate) and live.number("factor") == 1 and not live.measuring
+
+
 class ParameterRules:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._copies: dict[int, list[tuple[LiveRule, str, Tensor, Tensor]]] = {}
+        self._copies: dict[int, list[tuple[LiveRule, Tensor, Tensor]]] = {}
         self._changed: dict[int, tuple[int, weakref.ref[Tensor], int]] = {}
 
     @torch.no_grad()
@@ -39,45 +50,53 @@ class ParameterRules:
         first: bool,
     ) -> None:
         """Under LBFGS this runs after each call of the closure, and only the `first` is logged or remembered."""
-        owned = {id(one) for one in parameters if one.grad is not None and not self._is_done(one, optimizer)}
-        overflowed: bool | None = None
+        rules = [live for live in rules if isinstance(live.rule, GradientRule)]
+        if not rules:
+            return
+        fresh = [one for one in parameters if not self._is_done(one, optimizer)] if self._changed else parameters
+        owned = {id(one) for one in fresh if one.grad is not None}
+        # No state may see a step that the scaler skips. Then no rule acts, or one might hide the overflow from it.
+        guards_state = any(live.rule.keeps_state and live.has_loss_scaler for live in rules)
+        overflowed = guards_state and self.has_overflowed(parameters)
         for live in rules:
-            rule, chosen = live.rule, _owned(live, owned)
-            if not isinstance(rule, GradientRule) or not chosen:
+            chosen = _owned(live, owned)
+            if not chosen:
                 continue
-            if not live.stepped and (advice := rule.advice(optimizer)) is not None:
+            if not live.stepped and (advice := live.rule.advice(optimizer)) is not None:
                 self._context.warn((live.planned.name, "advice"), f"{live.planned.label}: {advice}")
             live.stepped.update(chosen)
-            if rule.keeps_state and live.has_loss_scaler and overflowed is None:
-                overflowed = self.has_overflowed(parameters)
             self._measure(live, "before", chosen, scale, first)
-            if not (rule.keeps_state and overflowed):  # The scaler skips this step, so no state may see it.
-                self._change(live, rule, chosen, None if rule.linear else scale, first)
+            if not overflowed:
+                self._change(live, chosen, scale, first)
             self._measure(live, "after", chosen, scale, first)
+            if isinstance(live.rule, UpdateRule):  # It may have taken gradients away.
+                owned -= {id(one) for one in chosen.values() if one.grad is None}
 
     def _measure(self, live: LiveRule, tag: str, chosen: dict[str, Tensor], scale: Tensor | None, first: bool) -> None:
         if live.measuring and first:
-            grads = gradients_of(list(chosen.values()))
-            live.norm(tag).add_parameters(grads or [next(iter(chosen.values())).new_zeros(())], scale)
+            parameters = list(chosen.values())
+            grads = gradients_of(parameters) or [torch.zeros((), device=parameters[0].device)]
+            live.norm(tag).add_parameters(grads, scale)
 
-    def _change(
-        self, live: LiveRule, rule: GradientRule, chosen: dict[str, Tensor], scale: Tensor | None, first: bool
-    ) -> None:
-        grads = [] if scale is None else gradients_of(list(chosen.values()))
-        for grad in grads:
-            shards.local(grad).div_(scale.to(grad.device))  # type: ignore[union-attr]
+    def _change(self, live: LiveRule, chosen: dict[str, Tensor], scale: Tensor | None, first: bool) -> None:
+        rule = live.rule
+        assert isinstance(rule, GradientRule)
+        if scale is not None and not rule.linear:
+            _rescale(chosen, Tensor.div_, scale)
         try:
             with live.as_aside(not first):
                 rule.change_parameters(chosen, live)
         except Misfit as misfit:
             raise RuleError(f"{live.planned.label}: {misfit}") from misfit.__cause__
-        for grad in [] if scale is None else gradients_of(list(chosen.values())):
-            shards.local(grad).mul_(scale.to(grad.device))  # type: ignore[union-attr]
+        if scale is not None and not rule.linear:
+            _rescale(chosen, Tensor.mul_, scale)
 
     def has_overflowed(self, parameters: list[Tensor]) -> bool:
         """Waits for the device, as the loss scaler itself does."""
-        found = norms.norms(gradients_of(parameters) or [parameters[0].new_zeros(())])
-        return self._context.setting.ranks.any([not bool(found.isfinite().all())], found.device)[0]
+        grads = gradients_of(parameters)
+        # Norms are quick, but can overflow where no element does.
+        found = bool(grads) and not norms.norms(grads).isfinite().all() and not norms.peaks(grads).isfinite().all()
+        return self._context.setting.ranks.any([found], parameters[0].device)[0]
 
     def _is_done(self, parameter: Tensor, optimizer: Optimizer) -> bool:
         """Whether another optimizer that also owns it has just stepped on this very gradient."""
@@ -102,29 +121,29 @@ class ParameterRules:
 
     @torch.no_grad()
     def before_update(self, rules: Sequence[LiveRule], optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        owned = {id(one) for one in parameters if not torch.nn.parameter.is_lazy(one)}
+        rules = [live for live in rules if isinstance(live.rule, UpdateRule)]
+        owned = {id(one) for one in parameters if not torch.nn.parameter.is_lazy(one)} if rules else set()
         copies = self._copies[id(optimizer)] = []
         for live in sorted(rules, key=lambda live: getattr(live.rule, "has_last_word", False)):
             rule = live.rule
-            if not isinstance(rule, UpdateRule):
-                continue
-            for name, parameter in _owned(live, owned).items():
-                if rule.watches(parameter, optimizer):
-                    try:
-                        copy = shards.local(parameter).clone() if rule.slice is None else rule.slice.read(parameter)
-                    except Misfit as misfit:
-                        raise RuleError(f"{live.planned.label}: at {name!r}, {misfit}") from None
-                    copies.append((live, name, parameter, copy))
+            assert isinstance(rule, UpdateRule)
+            watched = {name: one for name, one in _owned(live, owned).items() if rule.watches(one, optimizer)}
+            live.stepped.update(watched)
+            for name, parameter in () if _leaves_update_alone(live) else watched.items():
+                try:
+                    copy = shards.local(parameter).clone() if rule.slice is None else rule.slice.read(parameter)
+                except Misfit as misfit:
+                    raise RuleError(f"{live.planned.label}: at {name!r}, {misfit}") from None
+                copies.append((live, parameter, copy))
 
     @torch.no_grad()
     def after_update(self, optimizer: Optimizer) -> None:
-        for live, name, parameter, before in self._copies.pop(id(optimizer), ()):
+        for live, parameter, before in self._copies.pop(id(optimizer), ()):
             rule = live.rule
             assert isinstance(rule, UpdateRule)
-            live.stepped.add(name)
             after = shards.local(parameter) if rule.slice is None else rule.slice.read(parameter)
             revised = rule.revised(before, after, live)
             if live.measuring and not isinstance(rule, GradientRule):
-                live.norm("before").add_shard(after - before, parameter)
-                live.norm("after").add_shard(revised - before, parameter)
+                for tag, values in (("before", after), ("after", revised)):  # A mask of -inf has not moved.
+                    live.norm(tag).add_shard((values - before).masked_fill_(before.isinf(), 0), parameter)
             after.copy_(revised) if rule.slice is None else rule.slice.write(parameter, revised)

@@ -1,6 +1,6 @@
 """`clip`: limits a gradient by its norm, its elements, its weights, or its own past."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Annotated, Literal
 
 import torch
@@ -59,6 +59,8 @@ class Clip(GradientRule):
             raise Misfit(
                 f"'dim' is {self.dim}, but the shape is {tuple(parameter.shape)}. Choose one of its dimensions.", "dim"
             )
+        if self.value is not None and parameter.is_complex():
+            raise Misfit("'value' cannot limit a complex gradient. Use 'norm', or exclude this parameter.", "value")
 
     @property
     def keeps_state(self) -> bool:
@@ -79,15 +81,13 @@ class Clip(GradientRule):
     def change(self, grad: Tensor, site: Gradient, run: Run) -> Tensor:
         if self._zeroes(run):
             grad = grad.nan_to_num(0, 0, 0)
+        if self.value is not None:
+            bound = _bounds([grad.detach()], run)[0].to(grad.dtype)
+            return grad.clamp(-bound, bound)
         size = norms.norm(grad.detach())
-        if self.value is None:
-            factor = _factor(size, run.number("norm"))
-            self._report(run, size, factor < 1)
-            return (grad.to(torch.promote_types(grad.dtype, size.dtype)) * factor).to(grad.dtype)
-        limit, finite = float(run.number("value")), grad.isfinite().all()
-        if run.measuring:
-            self._report(run, size, (grad.abs() > limit).any() & finite)
-        return torch.where(finite, grad.clamp(-limit, limit), grad)
+        factor = _factor(size, run.number("norm"))
+        _report(run, size, factor < 1)
+        return (grad.to(torch.promote_types(grad.dtype, size.dtype)) * factor).to(grad.dtype)
 
     def change_parameters(self, parameters: Mapping[str, Tensor], run: Run) -> None:
         grads = [_coalesced(parameter) for parameter in parameters.values()]
@@ -95,68 +95,66 @@ class Clip(GradientRule):
         if self._zeroes(run):
             for one in elements:
                 one.nan_to_num_(0, 0, 0)
-        size = norms.joint_norm(grads)
         if self.value is not None:
-            clipped = self._by_value(grads, float(run.number("value")), size.isfinite(), run)
+            bounds = _bounds(grads, run)
+            for one, low, high in zip(elements, -bounds, bounds, strict=True):
+                one.clamp_(low.to(one), high.to(one))
         elif self.adaptive is not None:
-            flags = [
-                self._adaptively(one, self.adaptive, size.isfinite()).to(size.device) for one in parameters.values()
-            ]
-            clipped = torch.stack(flags).any()
+            size = norms.joint_norm(grads) if run.measuring else None
+            clipped = [self._adaptively(parameter, self.adaptive) for parameter in parameters.values()]
+            if size is not None:
+                _report(run, size, torch.stack([one.to(size.device) for one in clipped]).any())
         else:
-            limit = (
-                run.number("norm")
-                if self.percentile is None
-                else add_and_find(run.state(""), float(size), self.percentile)
-            )
-            factor = _factor(size, limit)
-            internals.multiply_each(elements, factor)
-            clipped = factor < 1
-        self._report(run, size, clipped)
+            size, rank = norms.joint_norm(grads), self.percentile
+            factor = _factor(size, run.number("norm") if rank is None else add_and_find(run.state(""), size, rank))
+            if not factor.is_cpu or factor < 1:  # On a device, asking would cost more than multiplying.
+                internals.multiply_each(elements, factor)
+            _report(run, size, factor < 1)
 
     def _zeroes(self, run: Run) -> bool:
         return self.nonfinite == "zero" and not run.has_loss_scaler  # A scaler must see the overflow.
 
-    def _report(self, run: Run, size: Tensor, clipped: Tensor) -> None:
-        run.report("max_norm", size)
-        run.report("clipped_share", clipped)
-
-    def _by_value(self, grads: list[Tensor], limit: float, finite: Tensor, run: Run) -> Tensor:
-        bound = torch.where(finite, finite.new_full((), limit, dtype=norms.widest(finite.device)), torch.inf)
-        over = torch.zeros_like(finite)
-        for one in map(norms.elements, grads):
-            if run.measuring:
-                over |= (one.abs() > limit).any().to(over.device)
-            one.clamp_(-bound.to(one.device), bound.to(one.device))
-        if run.measuring:
-            over = shards.summed(over.int(), max(grads, key=shards.shard_count)) > 0
-        return over & finite
-
-    def _adaptively(self, parameter: Tensor, ratio: float, finite: Tensor) -> Tensor:
+    def _adaptively(self, parameter: Tensor, ratio: float) -> Tensor:
         """Adaptive gradient clipping, of Brock et al., "High-Performance Large-Scale Image Recognition"."""
         self.check_parameter(parameter)
         assert parameter.grad is not None
         grad = shards.whole(parameter.grad)
-        sizes, weights = (self._slice_norms(one) for one in (grad.to_dense(), shards.whole(parameter.detach())))
-        factor = torch.where(
-            finite.to(grad.device), _factor(sizes, ratio * weights.clamp(min=_SMALLEST_WEIGHT_NORM)), 1
+        sizes = self._slice_norms(grad.to_dense())
+        limits = ratio * self._slice_norms(shards.whole(parameter.detach())).clamp(min=_SMALLEST_WEIGHT_NORM)
+        factor = torch.where(sizes.isfinite().all(), _factor(sizes, limits), 1)
+        shards.assign(
+            parameter.grad, grad.to(torch.promote_types(grad.dtype, factor.dtype)) * factor.expand(grad.shape)
         )
-        shards.assign(parameter.grad, grad * factor.expand(grad.shape))
         return (factor < 1).any()
 
     def _slice_norms(self, tensor: Tensor) -> Tensor:
         across = [dim for dim in range(tensor.dim()) if dim != self.dim % tensor.dim()] if tensor.dim() > 1 else None
-        wide = torch.promote_types(tensor.dtype, torch.float32)
-        return torch.linalg.vector_norm(tensor, dim=across, keepdim=True, dtype=wide)
+        return norms.norm_across(tensor, across)
 
 
 def _factor(size: Tensor, limit: float | Tensor) -> Tensor:
     return torch.where(size.isfinite() & (size > limit), limit / size, 1)
 
 
+def _bounds(grads: Sequence[Tensor], run: Run) -> Tensor:
+    """The limit on the elements of each gradient: none for one that is not finite."""
+    limit, peaks = float(run.number("value")), norms.peaks(grads)
+    peaks = peaks.to(torch.promote_types(peaks.dtype, torch.float32))
+    broken, over = norms.over_shards(torch.stack([~peaks.isfinite(), peaks > limit], 1).int(), grads).bool().unbind(1)
+    if run.measuring:
+        _report(run, norms.joint_norm(grads), (over & ~broken).any())
+    return torch.full_like(peaks, limit, dtype=norms.widest(peaks.device)).masked_fill(broken, torch.inf)
+
+
+def _report(run: Run, size: Tensor, clipped: Tensor) -> None:
+    run.report("max_norm", size)
+    run.report("clipped_share", clipped)
+
+
 def _coalesced(parameter: Tensor) -> Tensor:
     """A sparse gradient may hold one element in several parts."""
-    assert parameter.grad is not None
-    if parameter.grad.is_sparse:
-        parameter.grad = parameter.grad.coalesce()
-    return parameter.grad
+    grad = parameter.grad
+    assert grad is not None
+    if grad.is_sparse:
+        parameter.grad = grad = grad.coalesce()
+    return grad

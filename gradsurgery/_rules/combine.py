@@ -1,5 +1,6 @@
 """`combine`: the gradients that heads send to one shared activation are merged, and not just summed."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ from gradsurgery._rules.base import Place, Run
 from gradsurgery._rules.callers import CallingRule
 from gradsurgery._rules.fields import Decay, Keys, Name, NotNegative, SomeNames
 from gradsurgery._rules.references import Named, NoOptions, check_arguments, names_one_of, reference_to
+from gradsurgery._torch import norms
 
 
 class _BalanceOptions(Keys):
@@ -43,7 +45,7 @@ class Combine(CallingRule):
         yield from super().check()
         if self.enabled and self.callee.name in aggregators.NAMES:
             try:
-                aggregators.build(self.callee.name, self.args, torch.zeros(()))
+                aggregators.build(self.callee.name, self.args, torch.eye(2, device="cpu"))
             except Misfit as misfit:
                 yield misfit
 
@@ -56,10 +58,15 @@ class Combine(CallingRule):
     def check_partners(self, key: str, names: list[str]) -> Iterator[Misfit]:
         if len(names) == 1:
             yield Misfit(f"'heads' matches only {names[0]!r}. Name at least two modules.", "heads")
+        elif names and self.callee.name in aggregators.NAMES:
+            try:
+                aggregators.try_out(self.callee.name, self.args, len(names))
+            except Misfit as misfit:
+                yield misfit
         weights = self.args.get("weights") if self.callee.name == "balance" else None
         if weights is None or not names:
             return
-        for name in weights.keys() - names:
+        for name in sorted(weights.keys() - names):
             yield Misfit(f"'weights' names {name!r}, which is no head. {suggest(name, names)}", "args", "weights", name)
         if weights.keys() < set(names) or not sum(weights.values()):
             yield Misfit(f"'weights' needs a number for each of {names}, not all 0. Add the others.", "args", "weights")
@@ -69,25 +76,26 @@ class Combine(CallingRule):
         return self.callee.name in ("balance", *aggregators.WITH_MEMORY)
 
     def tags(self, partners: list[str]) -> dict[str, str]:
-        norms = {f"norm/{head}": "norm" for head in partners}
+        sizes = {f"norm/{head}": "norm" for head in partners}
         cosines = {f"cosine/{one}/{other}": "cosine" for one, other in itertools.combinations(partners, 2)}
-        return super().tags(partners) | norms | cosines
+        return super().tags(partners) | sizes | cosines
 
     def effect(self) -> str:
         if self.callee.name == "sum":
             return "measures the gradient of each head, and sums them as usual"
         return f"merges the gradients of the heads with {self.call_in_words}"
 
-    def merger(self, heads: list[str]) -> Callable[[Tensor, str, Run], Tensor]:
-        """A function of a (heads, n) matrix, the site's name and the run. Made once for each attachment."""
+    def merger(self, heads: list[str]) -> Callable[[Tensor, str, Run], Tensor] | None:
+        """A function of a (heads, n) matrix, the site's name and the run. None where gradients are summed as usual."""
         if self.callee.name == "sum":
-            return lambda matrix, site, run: matrix.sum(0)
+            return None
         if self.callee.name == "balance":
-            weights = self.args.get("weights") or dict.fromkeys(heads, 1.0)
-            shares = [weights[head] / sum(weights.values()) for head in heads]
-            return lambda matrix, site, run: _balance(matrix, run.state(site), shares, self.args.get("decay", 0.999))
+            options = _BalanceOptions(**self.args)
+            weights = options.weights or dict.fromkeys(heads, 1.0)
+            shares = tuple(weights[head] / sum(weights.values()) for head in heads)
+            return lambda matrix, site, run: _balance(matrix, run.state(site), shares, options.decay)
         if self.callee.is_built_in:
-            return aggregators.merger(self.callee.name, self.args)
+            return aggregators.Merger(self.callee.name, self.args)
         return lambda matrix, site, run: self._own(matrix)
 
     def _own(self, matrix: Tensor) -> Tensor:
@@ -97,14 +105,20 @@ class Combine(CallingRule):
             raise Misfit(
                 f"{self.callee} gave {got} for a matrix of shape {tuple(matrix.shape)}. Return one value per column."
             )
-        return merged
+        return merged.to(matrix)
 
 
-def _balance(matrix: Tensor, state: dict[str, Any], shares: list[float], decay: float) -> Tensor:
+def _balance(matrix: Tensor, state: dict[str, Any], shares: tuple[float, ...], decay: float) -> Tensor:
     """The loss balancer of Défossez et al., "High Fidelity Neural Audio Compression"."""
-    sizes = torch.linalg.vector_norm(matrix.detach(), dim=1)
+    sizes = norms.norm_across(matrix.detach(), [1]).flatten()
     counts = (sizes > 0) & sizes.isfinite()  # A head without a loss on this batch leaves its mean as it is.
     total, weight = state.get("total", torch.zeros_like(sizes)), state.get("weight", torch.zeros_like(sizes))
     state["total"] = total = torch.where(counts, decay * total + sizes, total)
     state["weight"] = weight = torch.where(counts, decay * weight + 1, weight)
-    return (torch.where(total > 0, weight / total, 1) * sizes.new_tensor(shares)) @ matrix
+    return (torch.where(total > 0, weight / total, 1) * _on_device(shares, sizes.dtype, sizes.device)) @ matrix
+
+
+@functools.lru_cache(maxsize=64)
+def _on_device(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Sent once, since each transfer waits for the device."""
+    return torch.tensor(numbers, dtype=dtype, device=device)

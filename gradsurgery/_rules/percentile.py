@@ -1,21 +1,34 @@
-"""An exact running percentile, in logarithmic time for each new value."""
+"""An exact running percentile, whose cost hardly grows with the number of values."""
 
-import heapq
 import math
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
 
-def add_and_find(state: dict[str, Any], value: float, percentile: float) -> float:
+_MOST_RECENT = 256
+
+
+def add_and_find(state: dict[str, Any], value: Tensor, percentile: float) -> float:
     """The percentile of all finite values so far, this one included, interpolated as NumPy does.
 
-    `state` holds two heaps that meet at the percentile: the lower values, negated, and the upper ones.
+    `state` holds a sorted tensor, which a checkpoint stores and loads in one piece, and the few values that
+    have come since it was last sorted.
     """
-    if not math.isfinite(value):
+    number = float(value)
+    if not math.isfinite(number):
         return math.inf
-    lower, upper = state.setdefault("lower", []), state.setdefault("upper", [])
-    heapq.heappush(upper, -heapq.heappushpop(lower, -value))
-    position = (len(lower) + len(upper) - 1) * percentile / 100
-    while len(lower) <= position and upper:
-        heapq.heappush(lower, -heapq.heappop(upper))
-    below: float = -lower[0]
-    return below + (upper[0] - below) * (position - math.floor(position)) if upper else below
+    recent: list[float] = state.setdefault("recent", [])
+    recent.append(number)
+    settled = state["settled"].cpu() if "settled" in state else torch.empty(0, device="cpu")
+    if len(recent) >= _MOST_RECENT:
+        settled = torch.cat([settled, torch.tensor(recent, dtype=value.dtype, device="cpu")])
+        settled.numpy().sort(kind="stable")  # Takes one pass over a part that is sorted already.
+        recent.clear()
+    state["settled"] = settled
+    rank, fraction = divmod((len(settled) + len(recent) - 1) * percentile / 100, 1)
+    # Each recent value moves a settled one up by at most one rank, so only these can hold the two that count.
+    first = max(int(rank) - len(recent), 0)
+    near = np.sort(np.concatenate([settled.numpy()[first : int(rank) + 2], recent]))[int(rank) - first :]
+    return float(near[0] + (near[1] - near[0]) * fraction if fraction else near[0])

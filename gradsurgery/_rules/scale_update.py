@@ -21,4 +21,7 @@ class ScaleUpdate(UpdateRule):
 
     def revised(self, before: Tensor, after: Tensor, run: Run) -> Tensor:
         factor = float(run.number("factor"))
-        return before if factor == 0 else after if factor == 1 else torch.lerp(before, after, factor)
+        if factor in (0, 1):
+            return after if factor else before
+        moved = torch.lerp(before, after, factor)
+        return torch.where(before.isinf(), after, moved, out=moved)  # A mask of -inf would turn into NaN.

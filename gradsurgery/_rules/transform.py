@@ -27,7 +27,7 @@ class TransformContext:
     def value(self) -> Tensor:
         return self._site.value
 
-    def generator(self, seed: int, device: torch.device) -> torch.Generator:
+    def _generator(self, seed: int, device: torch.device) -> torch.Generator:
         """A stream for this step, site and call. For a parameter it is equal on all ranks."""
         chosen = self._run.seed(self.name, seed, per_rank=not self._of_parameter)
         return torch.Generator(device).manual_seed(chosen)
@@ -35,7 +35,7 @@ class TransformContext:
 
 def noise(grad: Tensor, context: TransformContext, std: float, decay: float = 0.0, seed: int = 0) -> Tensor:
     """Of Neelakantan et al., "Adding Gradient Noise Improves Learning for Very Deep Networks"."""
-    generator = context.generator(seed, grad.device)
+    generator = context._generator(seed, grad.device)
     drawn = torch.randn(grad.shape, generator=generator, dtype=grad.dtype, device=grad.device)
     return torch.add(grad, drawn, alpha=std / (1 + context.step) ** decay)
 
@@ -46,8 +46,10 @@ def centralize(grad: Tensor, context: TransformContext) -> Tensor:
 
 
 def normalize(grad: Tensor, context: TransformContext) -> Tensor:
-    size = norms.norm(grad)
-    return grad.to(torch.promote_types(grad.dtype, size.dtype)) / torch.where(size > 0, size, 1)
+    # Over the largest element first: the squares of a vanishing or exploding gradient would leave the dtype's range.
+    peak = norms.peaks([grad.detach()])[0]
+    near_one = grad.to(torch.promote_types(grad.dtype, torch.float32)) / torch.where(peak > 0, peak, 1)
+    return near_one / norms.norm(near_one).clamp(min=1)
 
 
 def grokfast(grad: Tensor, context: TransformContext, alpha: float = 0.98, gain: float = 2.0) -> Tensor:
@@ -116,25 +118,35 @@ class Transform(CallingRule, GradientRule):
         return f"passes the gradient through {self.call_in_words}"
 
     def change(self, grad: Tensor, site: Gradient, run: Run) -> Tensor:
-        # The user's function may work in place, and other nodes share this gradient.
-        own = grad if self.callee.is_built_in else grad.clone()
-        return self._applied(own, TransformContext(site, run, of_parameter=False))
+        if self.keeps_state and run.has_loss_scaler:
+            grad = grad.nan_to_num(0, 0, 0)  # No state may see an overflow. The engine puts it back for the scaler.
+        return self._applied(grad, TransformContext(site, run, of_parameter=False))
 
     def change_parameters(self, parameters: Mapping[str, Tensor], run: Run) -> None:
         for name, parameter in parameters.items():
-            grad = parameter.grad
+            grad, context = parameter.grad, TransformContext(_OfParameter(name, parameter), run, of_parameter=True)
             assert grad is not None
-            if grad.is_sparse and self.callee.name in ("noise", "grokfast"):
-                raise Misfit(f"{self.callee} would make the sparse gradient of {name!r} dense. Exclude that parameter.")
-            whole = grad.to_dense() if grad.is_sparse and self.callee.is_built_in else shards.whole(grad)
-            shards.assign(
-                grad, self._applied(whole, TransformContext(_OfParameter(name, parameter), run, of_parameter=True))
+            if grad.is_sparse:
+                parameter.grad = self._applied_to_sparse(grad.coalesce(), context)
+            else:
+                shards.assign(grad, self._applied(shards.whole(grad), context))
+
+    def _applied_to_sparse(self, grad: Tensor, context: TransformContext) -> Tensor:
+        if self.callee.name in ("noise", "grokfast"):
+            raise Misfit(
+                f"{self.callee} would make the sparse gradient of {context.name!r} dense. Exclude that parameter."
             )
+        if self.callee.is_built_in and grad.sparse_dim() == 1:  # Whole rows, and the absent ones stay zero.
+            grad.values().copy_(self._applied(grad.values(), context))
+        else:
+            shards.assign(grad, self._applied(grad.to_dense() if self.callee.is_built_in else grad, context))
+        return grad
 
     def _applied(self, grad: Tensor, context: TransformContext) -> Tensor:
         if self.callee.is_built_in:
             return _BUILT_INS[self.callee.name][0](grad, context, **self.args).to(grad.dtype)
-        changed = self.call_own(grad, context)
+        # A copy, which the function may change in place or keep in its state.
+        changed = self.call_own(grad.clone(), context)
         if not isinstance(changed, Tensor) or changed.shape != grad.shape:
             got = f"shape {tuple(changed.shape)}" if isinstance(changed, Tensor) else f"a {type(changed).__name__}"
             raise Misfit(
@@ -142,4 +154,4 @@ class Transform(CallingRule, GradientRule):
                 "Return a tensor of that shape."
             )
         # Autograd may adopt this tensor as a `.grad` and add to it, so it must not be one that the state holds.
-        return changed.to(grad.device, grad.dtype, copy=changed is not grad)
+        return (changed if grad.is_sparse else changed.to_dense()).to(grad.device, grad.dtype, copy=True)

@@ -1,5 +1,6 @@
 """L2 norms that hold for half precision, sparse and sharded tensors, and never wait for the device."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from gradsurgery._torch import internals, shards
 
 _HALF = (torch.float16, torch.bfloat16)
+_SMALLEST = 1e-15
 
 
 def elements(tensor: Tensor) -> Tensor:
@@ -23,18 +25,26 @@ def elements(tensor: Tensor) -> Tensor:
 
 def norm(tensor: Tensor) -> Tensor:
     """The norm of this rank's elements."""
-    dtype = torch.float32 if tensor.dtype in _HALF else None
-    return torch.linalg.vector_norm(elements(tensor), dtype=dtype)
+    return norm_across(elements(tensor), None)
+
+
+def norm_across(tensor: Tensor, dims: Sequence[int] | None) -> Tensor:
+    """Of a dense tensor. With `dims`, the result broadcasts against it."""
+    measure = functools.partial(torch.linalg.vector_norm, tensor, dim=dims, keepdim=dims is not None)
+    size = measure(dtype=torch.float32 if tensor.dtype in _HALF else None)
+    if _needs_double(size):
+        return measure(dtype=torch.promote_types(tensor.dtype, torch.float64)).to(size.dtype)
+    return size
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """The norm of this rank's elements of each tensor, in one vector on the first one's device."""
     dense = [elements(tensor) for tensor in tensors]
+    if len({(tensor.device, tensor.dtype) for tensor in dense}) == 1:
+        return _group_norms(dense)
     groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for position, tensor in enumerate(dense):
         groups.setdefault((tensor.device, tensor.dtype), []).append(position)
-    if len(groups) == 1:
-        return torch.stack(list(_group_norms(dense)))
     found: dict[int, Tensor] = {}
     for positions in groups.values():
         found.update(zip(positions, _group_norms([dense[position] for position in positions]), strict=True))
@@ -42,19 +52,45 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def joint_norm(tensors: Sequence[Tensor]) -> Tensor:
-    """The norm of all elements on all ranks. One small collective for each way in which some are sharded."""
+    """The norm of all elements on all ranks."""
+    each = norms(tensors)
+    wide = each.to(widest(each.device))
     if all(type(tensor) is Tensor for tensor in tensors):
-        return torch.linalg.vector_norm(norms(tensors))
-    groups: dict[object, list[Tensor]] = {}
-    for tensor in tensors:
-        groups.setdefault(shards.layout(tensor), []).append(tensor)
-    squares = [shards.summed(norms(group).square().sum(), group[0]) for group in groups.values()]
-    return torch.stack(squares).sum().sqrt()
+        return torch.linalg.vector_norm(wide).to(each.dtype)
+    return over_shards(wide.square(), tensors).sum().sqrt().to(each.dtype)
+
+
+def over_shards(values: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    """A row for each tensor, summed over its shards. One small collective for each way in which some are sharded."""
+    layouts = [shards.layout(tensor) for tensor in tensors]
+    sums = {layout: shards.summed(values, like) for layout, like in dict(zip(layouts, tensors, strict=True)).items()}
+    if len(sums) == 1:
+        return sums[layouts[0]]
+    return torch.stack([sums[layout][row] for row, layout in enumerate(layouts)])
+
+
+def peaks(tensors: Sequence[Tensor]) -> Tensor:
+    """The largest magnitude among this rank's elements of each tensor. Unlike a norm, it cannot overflow."""
+    dense = (one.abs() if one.is_complex() else one for one in map(elements, tensors))
+    ends = [end for one in dense for end in (one if one.numel() else one.new_zeros(1)).aminmax()]
+    return torch.stack([end.to(ends[0].device) for end in ends]).view(-1, 2).abs().amax(1)
 
 
 def widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def _group_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return internals.foreach_norm(tensors, torch.float32 if tensors[0].dtype in _HALF else None)
+def _group_norms(tensors: Sequence[Tensor]) -> Tensor:
+    sizes = torch.stack(list(internals.foreach_norm(tensors, torch.float32 if tensors[0].dtype in _HALF else None)))
+    if _needs_double(sizes):
+        for position in ((sizes < _SMALLEST) | sizes.isinf()).nonzero().flatten().tolist():
+            sizes[position] = norm(tensors[position])
+    return sizes
+
+
+def _needs_double(sizes: Tensor) -> bool:
+    """Whether the squares may have left the range of float32. Asked only on the CPU, where that costs no wait."""
+    if not sizes.is_cpu or sizes.dtype is not torch.float32 or not sizes.numel():
+        return False
+    low, high = (sizes.detach(),) * 2 if sizes.dim() == 0 else sizes.detach().aminmax()
+    return not (float(low) >= _SMALLEST and float(high) < torch.inf)
