@@ -38,8 +38,8 @@ class Result(NamedTuple):
     seconds: float
 
 
-def compare(config: Config, logs: Path) -> dict[str, Result]:
-    with _quiet():
+def compare(config: Config, logs: Path) -> None:
+    with _quiet(config):
         task = build(config.settings)
         try:
             explain(task, config.rules)
@@ -51,7 +51,6 @@ def compare(config: Config, logs: Path) -> dict[str, Result]:
         task = build(config.settings)
         results = {"without rules": _fit(task, config.only_logging, folder / "without_rules"), "with rules": with_rules}
     print(f"{_table(results)}\n\n{_tensorboard()} --logdir {shlex.quote(str(folder))}")
-    return results
 
 
 def build(settings: Settings) -> Task:
@@ -109,9 +108,9 @@ def _tensorboard() -> str:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def _quiet(config: Config) -> Iterator[None]:
     """Leaves out Lightning's tips on hardware and workers, and shows a `SurgeryWarning` as one plain line."""
-    for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero", "pytorch_lightning"):
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.WARNING)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"lightning\.")
@@ -119,7 +118,7 @@ def _quiet() -> Iterator[None]:
 
         def show(message: Warning | str, category: type[Warning], *where: Any) -> None:
             if issubclass(category, SurgeryWarning):
-                print(f"warning: {message}", file=sys.stderr)
+                print(f"warning: {config.named(str(message))}", file=sys.stderr)
             else:
                 show_others(message, category, *where)
 

@@ -56,9 +56,11 @@ class Config:
     @property
     def only_logging(self) -> Any:
         """The same dashboards, without the rules."""
-        if "log" not in self._values:
-            return None
-        return {"log": OmegaConf.to_container(self._values, resolve=True)["log"]}  # type: ignore[call-overload,index]
+        log = self._values.get("log")
+        return None if log is None else {"log": OmegaConf.to_container(log, resolve=True)}
+
+    def named(self, message: str) -> str:
+        return message.replace(_PLACE_IN_MAPPING, f"{self.path} with {' '.join(self._overrides)}")
 
     def located(self, message: str, model: Any) -> str:
         """Give each problem of the overridden rules its line, if the file has that problem too."""
@@ -70,8 +72,7 @@ class Config:
         lines = []
         for line in message.splitlines():
             problem = line.removeprefix(_PLACE_IN_MAPPING)
-            overridden = f"{self.path} with {' '.join(self._overrides)}{problem}"
-            lines.append(line if problem == line else next((x for x in in_file if x.endswith(problem)), overridden))
+            lines.append(next((one for one in in_file if one.endswith(problem)), self.named(line)))
         return "\n".join(lines)
 
     def _override(self, override: str) -> None:
@@ -94,7 +95,8 @@ class Config:
             raise DemoError(f"{override}: {_first_line(error)}. Check the value's brackets and quotes.") from None
 
     def _block(self, key: str) -> dict[str, Any]:
-        block = OmegaConf.to_container(self._values)[key] if key in self._values.keys() else None  # type: ignore  # noqa: SIM118
+        unresolved: Any = OmegaConf.to_container(self._values)
+        block = unresolved.get(key)
         return {str(name): value for name, value in block.items()} if isinstance(block, dict) else {}
 
     def _settings(self) -> Settings:

@@ -56,7 +56,7 @@ class Bottleneck(_Digits):
 
 
 class TwoTasks(_Digits):
-    """Names the digit and redraws it from the same 8 features. The drawing's loss is about 1,000 times the name's."""
+    """Names the digit and redraws it from the same 8 features. The drawing's loss is far larger than the name's."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

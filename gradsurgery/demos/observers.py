@@ -1,5 +1,6 @@
 """Callbacks that measure a run. They treat both runs alike, and ask gradsurgery nothing."""
 
+import contextlib
 import os
 import time
 from typing import Any
@@ -31,28 +32,26 @@ class SavedBytes(Callback):
     """What the last step's forward has allocated and not freed when backward starts, as the allocator reports it."""
 
     def __init__(self) -> None:
-        self.count = 0
-        self._profile: profile | None = None
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces its start and stop.
+        self._profile = profile(profile_memory=True)
+        self._measuring = contextlib.ExitStack()
+
+    @property
+    def count(self) -> int:
+        # The raw allocations and frees. The profiler's totals per op do not add up to them.
+        results: Any = self._profile.kineto_results
+        return sum(event.nbytes() for event in results.events() if event.name() == "[memory]")
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step == trainer.max_steps - 1:
             pl_module.zero_grad()  # Lightning would free the old gradients in the middle of the measurement.
-            self._profile = profile(profile_memory=True).__enter__()
+            self._measuring.enter_context(self._profile)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if (finished := self._stop()) is not None:
-            events = finished.kineto_results.events()  # type: ignore[union-attr]
-            self.count = sum(event.nbytes() for event in events if event.name() == "[memory]")
+        self._measuring.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._stop()
-
-    def _stop(self) -> profile | None:
-        running, self._profile = self._profile, None
-        if running is not None:
-            running.__exit__(None, None, None)
-        return running
+        self._measuring.close()
 
 
 class Progress(Callback):
