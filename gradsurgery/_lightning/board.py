@@ -7,16 +7,13 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 
+from gradsurgery._lightning.internals import tag_prefix
 from gradsurgery._lightning.layout import Layout
 from gradsurgery._lightning.setting import is_a
 from gradsurgery._measure.histogram import Counts
 from gradsurgery._torch.internals import event_file_of
 
 _STOCK_MODULES = ("lightning.fabric.loggers.tensorboard", "lightning_fabric.loggers.tensorboard")
-
-
-def tag_prefix(logger: Any) -> str:
-    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
 
 
 def has_board(logger: Any) -> bool:

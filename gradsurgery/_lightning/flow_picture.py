@@ -8,7 +8,7 @@ import matplotlib
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize, to_rgba
 from matplotlib.figure import Figure
@@ -22,12 +22,13 @@ from gradsurgery._lightning.flow_marks import Mark
 from gradsurgery._measure.meter import Floats
 
 # The user's style could hide the picture or call LaTeX, and a `$` in a name must not start a formula.
-_STYLE = ["default", {"text.parse_math": False, "font.size": 10, "figure.dpi": 100}]
-_ZERO, _MISSING, _NONFINITE, _EDIT = "white", "#bdbdbd", "#e41a1c", "#ff00c8"
+_STYLE = ["default", {"text.parse_math": False, "font.size": 11, "figure.dpi": 100, "hatch.color": "#999999"}]
+_ZERO, _MISSING, _NONFINITE, _EDIT = "none", "#bdbdbd", "#e41a1c", "#d600a8"
+_HATCH = "///"  # On the background, which shows where a cell is zero.
 _RULE_COLOURS = ("#ff7f0e", "#1f77b4", "#000000", "#9467bd", "#8c564b", "#17becf", "#2ca02c", "#7f7f7f")
-_MOST_ROWS, _MOST_EDIT_LABELS, _LONGEST_NAME = 200, 6, 36
+_MOST_ROWS, _MOST_EDIT_LABELS, _LONGEST_NAME = 200, 4, 32
 # In pixels.
-_WIDTH, _LINE, _LANE, _ABOVE, _BELOW, _RIGHT = 900, 17, 13, 78, 52, 100
+_WIDTH, _LINE, _LANE, _ABOVE, _BELOW, _RIGHT = 860, 19, 13, 80, 52, 104
 
 
 def draw_flow(history: FlowHistory, marks: Sequence[Mark], edits: Sequence[int]) -> bytes:
@@ -47,10 +48,11 @@ def flow_figure(history: FlowHistory, marks: Sequence[Mark], edits: Sequence[int
     marks = _few(marks)
     keys = _legend_keys(history.table, marks, edits)
     height = min(max(len(history.layers) * 26, 200), 680)
-    below = _BELOW + math.ceil(len(keys) / 2) * (_LINE + 2) + 6
+    columns = 2 if _widest([str(key.get_label()) for key in keys]) < _WIDTH / 2 - 70 else 1
+    below = _BELOW + math.ceil(len(keys) / columns) * (_LINE + 2) + 6
     figure = Figure(figsize=(_WIDTH / 100, (_ABOVE + height + below) / 100))
     names = _row_labels(history.layers, height // _LINE)
-    left = 24 + _widest(figure, list(names.values()))
+    left = 24 + _widest(list(names.values()))
     lanes = _LANE * len(marks) + (8 if marks else 0)
 
     def axes(x: float, width: float) -> Axes:
@@ -66,10 +68,12 @@ def flow_figure(history: FlowHistory, marks: Sequence[Mark], edits: Sequence[int
     if scale is not None:
         _draw_scale(figure, axes(_WIDTH - _RIGHT + 12, 14), scale)
     top = 1 - 8 / (_ABOVE + height + below)
-    figure.text(0.012, top, "Gradient norm of each layer, in model order", va="top", size=13, weight="bold")
+    figure.text(0.012, top, "Gradient norm of each layer, in model order", va="top", size=14, weight="bold")
     figure.text(0.012, top - 25 / (_ABOVE + height + below), _summary(history), va="top")
     if keys:
-        figure.legend(handles=keys, loc="lower center", ncols=2, frameon=False, borderaxespad=0.1, labelspacing=0.35)
+        figure.legend(
+            handles=keys, loc="lower center", ncols=columns, frameon=False, borderaxespad=0.1, labelspacing=0.35
+        )
     return figure
 
 
@@ -89,6 +93,7 @@ def _draw_cells(axes: Axes, history: FlowHistory) -> ScalarMappable | None:
         scale = ScalarMappable(Normalize(low, max(math.ceil(powers.max()), low + 1)), "viridis")
         colours[ordinary] = scale.to_rgba(powers)
     axes.pcolormesh(np.array(history.edges) - 0.5, [*rows, count], colours)
+    axes.patch.set_hatch(_HATCH)
     axes.set_ylim(count, 0)
     axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{round(step):,}"))
@@ -115,7 +120,7 @@ def _draw_edits(axes: Axes, edits: Sequence[int]) -> None:
     labelled = -math.inf
     for step in edits:
         if step - labelled >= (end - start) / _MOST_EDIT_LABELS:
-            axes.text(step - 0.5, 1.015, f"edit {step:,}", color=_EDIT, ha="center", va="bottom", transform=across)
+            axes.text(step - 0.5, 1.015, f"edit at {step:,}", color=_EDIT, ha="center", va="bottom", transform=across)
             labelled = step
 
 
@@ -124,7 +129,8 @@ def _draw_marks(axes: Axes, marks: Sequence[Mark], layers: int) -> None:
         bars = [(top, max(bottom, top + layers / _MOST_ROWS)) for top, bottom in mark.spans if top < bottom]
         points = [top for top, bottom in mark.spans if top == bottom]
         if bars:
-            axes.vlines([lane] * len(bars), *zip(*bars, strict=True), colors=colour, linewidths=5)
+            tops, bottoms = zip(*bars, strict=True)
+            axes.vlines([lane] * len(bars), tops, bottoms, colors=colour, linewidths=5, antialiased=False)
         axes.plot([lane] * len(points), points, "<", color=colour, markersize=7, clip_on=False)
     axes.set(xlim=(-0.5, len(marks) - 0.5), ylim=(layers, 0))
     axes.set_axis_off()
@@ -145,12 +151,14 @@ def _legend_keys(table: Floats, marks: Sequence[Mark], edits: Sequence[int]) -> 
         ("NaN or inf", _NONFINITE, np.isinf(table)),
     )
     keys: list[Patch | Line2D] = [
-        Patch(facecolor=colour, edgecolor="black", label=label) for label, colour, where in cases if where.any()
+        Patch(facecolor=colour, edgecolor="#777777", hatch=_HATCH if colour == _ZERO else None, label=label)
+        for label, colour, where in cases
+        if where.any()
     ]
     keys += [Line2D([], [], color=_EDIT, linestyle="--", label="the rules were edited")] if edits else []
     for mark, colour in zip(marks, _RULE_COLOURS, strict=False):
         shape = "s" if any(top < bottom for top, bottom in mark.spans) else "<"
-        keys.append(Line2D([], [], color=colour, marker=shape, linestyle="", label=f"rule {_legible(mark.label, 48)}"))
+        keys.append(Line2D([], [], color=colour, marker=shape, linestyle="", label=f"rule {_legible(mark.label, 64)}"))
     return keys
 
 
@@ -172,20 +180,25 @@ def _row_labels(layers: Sequence[str], room: int) -> dict[int, str]:
 
 
 def _name(layer: str) -> str:
-    return "(the model)" if layer == "." else _legible(layer, _LONGEST_NAME)
+    """A long one loses letters from the left on, but keeps the numbers that tell it from its neighbours."""
+    segments = layer.split(".")
+    for at, segment in enumerate(segments[:-1]):
+        if len(".".join(segments)) > _LONGEST_NAME:
+            segments[at] = segment[:3] + "".join(filter(str.isdigit, segment[3:]))
+    return "(the model)" if layer == "." else _legible(".".join(segments), _LONGEST_NAME)
 
 
 def _legible(text: str, longest: int) -> str:
     """With escapes for what the font lacks, and without the middle of a long name."""
     font = get_font(findfont(FontProperties()))
     text = "".join(one if one.isprintable() and font.get_char_index(ord(one)) else ascii(one)[1:-1] for one in text)
-    head = longest // 3
+    head = longest // 2
     return text if len(text) <= longest else f"{text[:head]}\N{HORIZONTAL ELLIPSIS}{text[head + 1 - longest :]}"
 
 
-def _widest(figure: Figure, texts: Sequence[str]) -> float:
-    renderer, font = FigureCanvasAgg(figure).get_renderer(), FontProperties()
-    return max(renderer.get_text_width_height_descent(text, font, False)[0] for text in texts)
+def _widest(texts: Sequence[str]) -> float:
+    renderer, font = RendererAgg(1, 1, 100), FontProperties()
+    return max(renderer.get_text_width_height_descent(text, font, False)[0] for text in [" ", *texts])
 
 
 def _notice(text: str) -> bytes:

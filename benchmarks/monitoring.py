@@ -1,0 +1,167 @@
+"""What logging costs, beside Lightning's recipe `self.log_dict(grad_norm(self, 2))`.
+
+Every figure comes from real fits with a TensorBoardLogger. A variant's cost is its time per step minus that of
+the same fit without gradient logging, in the same round. A step's time is the median over the fit, and includes
+the writing of its events, since Lightning flushes the logger on each logged step. The cost of a logged step is
+taken on stacks of 32-wide linear layers, with every parameter's norm logged. Pictures are timed apart, since a
+run draws only a few.
+
+A step that is not logged costs too little to stand out from the noise of a real one. So its cost is taken on a
+GPT whose blocks are 8 wide, and divided by the step time of the same GPT at its full size.
+
+Memory is the number of blocks that Python has allocated, and the resident size, at steps 2,100 and 12,100 of a
+fit that logs each step. A picture is drawn before the first, so that matplotlib is loaded.
+"""
+
+import contextlib
+import gc
+import io
+import itertools
+import logging
+import os
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import grad_norm
+from torch import Tensor, nn
+
+from benchmarks.harness import Row, Times, paired
+from benchmarks.models import GPT
+from gradsurgery import GradSurgery
+from gradsurgery._lightning.flow_history import MOST_COLUMNS, FlowHistory
+from gradsurgery._lightning.flow_picture import draw_flow
+
+NEVER = 10**9
+
+
+class Timed(pl.LightningModule):
+    def __init__(self, net: nn.Module, batch: Tensor) -> None:
+        super().__init__()
+        self.net, self.batch = net, batch
+        self.durations: Times = []
+        self._started: float | None = None
+
+    def training_step(self, batch: Tensor, index: int) -> Tensor:
+        now = time.perf_counter()
+        self.durations += [] if self._started is None else [now - self._started]
+        self._started = now
+        loss = self.net(batch).square().mean()
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), lr=1e-3)
+
+
+class Recipe(Timed):
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.log_dict(grad_norm(self, 2))
+
+
+class Sized(Timed):
+    def on_train_batch_end(self, outputs: object, batch: object, index: int) -> None:
+        self.durations.clear()
+        if index in (2_100, 12_100):
+            gc.collect()
+            pages = Path("/proc/self/statm")
+            resident = int(pages.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if pages.exists() else None
+            self.sizes = [*getattr(self, "sizes", []), (sys.getallocatedblocks(), resident)]
+
+
+class Residual(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + 0.01 * super().forward(x)
+
+
+def stack(tensors: int) -> tuple[nn.Module, Tensor]:
+    torch.manual_seed(0)
+    return nn.Sequential(*(Residual(32, 32) for _ in range(tensors // 2))), torch.randn(8, 32)
+
+
+def fit(model: Timed, steps: int, every: int, *callbacks: pl.Callback) -> None:
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        pl.Trainer(
+            accelerator="cpu",
+            callbacks=list(callbacks),
+            logger=TensorBoardLogger(folder),
+            max_steps=steps,
+            log_every_n_steps=every,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+        ).fit(model, itertools.repeat(model.batch))
+
+
+def step_time(model: Timed, steps: int, every: int, *callbacks: pl.Callback) -> float:
+    fit(model, steps + 2, every, *callbacks)
+    return statistics.median(model.durations[1:])
+
+
+def added(variants: dict[str, Callable[[], float]], plain: Callable[[], float], rounds: int) -> dict[str, Times]:
+    """Seconds per step above the plain fit's. The order rotates."""
+    work = [("plain", plain), *variants.items()]
+    turns = [{name: run() for name, run in work[at % len(work) :] + work[: at % len(work)]} for at in range(rounds)]
+    return {name: [turn[name] - turn["plain"] for turn in turns] for name in variants}
+
+
+def logged_step(tensors: int, target: float, steps: int, rounds: int) -> Iterator[Row]:
+    net, rules = stack(tensors), {"log": {"parameters": "**", "modules": False, "flow": False}}
+    costs = added(
+        {
+            "Lightning's recipe": lambda: step_time(Recipe(*net), steps // 4, 1),
+            "every parameter's norm": lambda: step_time(Timed(*net), steps, 1, GradSurgery(rules)),
+        },
+        lambda: step_time(Timed(*net), steps, 1),
+        rounds,
+    )
+    for name, seconds in costs.items():
+        yield Row.of(f"{tensors:,} tensors: {name} adds", [1e3 * one for one in seconds], unit=" ms", digits=1)
+    theirs, ours = map(statistics.median, costs.values())
+    yield Row(f"{tensors:,} tensors: cheaper than the recipe by", theirs / ours, at_least=target, digits=0)
+
+
+def unlogged_step(rounds: int) -> Iterator[Row]:
+    torch.manual_seed(0)
+    small = GPT(width=8, heads=1), torch.randint(256, (1, 4))
+    ours = {"ours": lambda: step_time(Timed(*small), 60, NEVER, GradSurgery({"log": {"flow": False}}))}
+    costs = added(ours, lambda: step_time(Timed(*small), 60, NEVER), rounds)["ours"]
+    whole = step_time(Timed(GPT(), torch.randint(256, (8, 128))), 5, NEVER)
+    yield Row.of("a step that is not logged adds", [1e3 * one for one in costs], unit=" ms")
+    what = f"the same, of a GPT's step of {1e3 * whole:.0f} ms"
+    yield Row.of(what, [100 * one / whole for one in costs], unit="%", at_most=1)
+
+
+def picture() -> Iterator[Row]:
+    history = FlowHistory([f"blocks.{at}" for at in range(100)], 0)
+    for step, norms in enumerate(torch.rand(MOST_COLUMNS, 100).tolist()):
+        history.add(step, dict(zip(history.layers, norms, strict=True)))
+    seconds = paired({"draw": lambda: draw_flow(history, [], [])}, rounds=5)["draw"]
+    yield Row.of("one picture of 100 layers", seconds, unit=" s")
+
+
+def memory() -> Iterator[Row]:
+    model = Sized(*stack(8))
+    fit(model, 12_101, 1, GradSurgery({"log": {"parameters": "**", "activations": "net.*", "peaks": True}}))
+    (blocks, resident), (blocks_after, resident_after) = model.sizes
+    yield Row("10,000 logged steps: Python's blocks grow by", 100 * (blocks_after / blocks - 1), "%", at_most=1)
+    if resident is not None:
+        yield Row("10,000 logged steps: resident memory grows by", (resident_after - resident) / 2**20, " MiB")
+
+
+def run() -> Iterator[Row]:
+    yield from logged_step(150, target=25, steps=24, rounds=7)
+    yield from logged_step(1500, target=50, steps=12, rounds=5)
+    yield from unlogged_step(rounds=9)
+    yield from picture()
+    yield from memory()
