@@ -3,7 +3,7 @@
 import json
 import re
 
-from gradsurgery._plan.index import Entry, ModelIndex, parameters_below
+from gradsurgery._plan.index import Entry, ModelIndex
 from gradsurgery._plan.patterns import pattern_for
 from gradsurgery._plan.plan import first_level_with_several, is_callable
 
@@ -23,10 +23,12 @@ def starter(index: ModelIndex, model: str) -> str:
         "version: 1",
     ]
     called = [one for part in parts for one in _outermost_called(part)] or _outermost_called(index.root)
-    rules = (_on_calls(called) if called else []) + (_on_parameters(parts) if parameters_below(parts) else [])
+    rules = (_on_calls(called) if called else []) + (_on_parameters(parts) if index.parameters else [])
     lines += ["", "rules:" if rules else "rules: {}", *rules]
-    lines += ["", "log:", "  # A norm for each of these modules' parameters."]
-    lines.append(f"  modules: [{', '.join(map(_quoted, parts))}]" if len(parts) <= 4 else '  # modules: "*"')
+    lines += ["", "log:"]
+    if index.parameters:
+        modules = f"modules: [{', '.join(map(_quoted, parts))}]" if len(parts) <= 4 else '# modules: "*"'
+        lines += ["  # A norm for each of these modules' parameters.", f"  {modules}"]
     if called:
         lines += ["  # The gradient's norm at these modules' outputs.", f"  # activations: {_quoted(called[0])}"]
     return "\n".join(lines)

@@ -56,7 +56,7 @@ def segments(pattern: str) -> tuple[Segment, ...]:
         return ()
     if len(pattern) > LONGEST:
         raise Misfit(f"is longer than the limit of {LONGEST} characters. Give a list of shorter patterns.")
-    if pattern[0] in _CURLY_QUOTES:
+    if pattern.startswith(tuple(_CURLY_QUOTES)):
         raise Misfit("has curly quotes, which YAML takes for letters. Use straight ones.")
     texts = pattern.split(".")
     if "" in texts:
@@ -88,8 +88,9 @@ def pattern_for(entry: Entry) -> str:
     """A pattern that a rule file can hold and that matches this name, with `?` for each letter that has a meaning."""
     name = "".join(letter if letter.isprintable() else "?" for letter in entry.name)
     pattern = re.sub(rf"[*\[\]\ufffd{_CURLY_QUOTES}]|\$(?=\{{)|^ | $", "?", name)
-    # These mean something else in a rule file.
-    return f"{pattern}*" if pattern.lower() in ("???", "true", "false") else pattern
+    if len(pattern) > LONGEST:
+        return ".".join(key if len(key) < 20 else f"{key[:19]}*" for key in pattern.split("."))
+    return f"{pattern}*" if pattern.lower() in ("???", "true", "false") else pattern  # These have other meanings.
 
 
 def _outermost(entries: list[Entry]) -> Iterator[Entry]:

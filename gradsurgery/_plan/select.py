@@ -2,7 +2,7 @@
 
 import heapq
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList

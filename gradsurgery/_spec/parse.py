@@ -57,6 +57,9 @@ def _mark(mark: Any) -> Mark:
 
 def _report_syntax(error: yaml.MarkedYAMLError, lines: list[str], document: Document) -> None:
     mark = _mark(error.problem_mark)
+    if "nesting depth" in str(error.problem):  # The scanner looks ahead, and has a limit of its own.
+        document.report_at(mark, limits.TOO_DEEP)
+        return
     start = _mark(error.context_mark) if error.context_mark else mark
     if "expected ':'" in str(error.problem):  # Noticed only at the next key.
         mark = start

@@ -13,13 +13,14 @@ from gradsurgery._spec.validate import NULL_MEANS_ABSENT, keys_of, keys_taken_by
 
 Schema = dict[str, Any]
 _INTERPOLATION = {"type": "string", "pattern": r"\$\{"}
+_BLOCK = _INTERPOLATION | {"type": ["object", "string"]}  # Under `anyOf`, an editor would mark all of it as wrong.
 _NULL = {"type": "null"}
 
 
 def json_schema() -> Schema:
     kinds = [{**_when("kind", name), "then": {"$ref": f"#/definitions/{name}"}} for name in KINDS]
-    rule = {"type": "object", "properties": {"kind": _kind()}, "required": ["kind"], "allOf": kinds}
-    rules = {"type": "object", "maxProperties": limits.RULES, "additionalProperties": _any_of(rule)}
+    rule = {**_BLOCK, "properties": {"kind": _kind()}, "required": ["kind"], "allOf": kinds}
+    rules = {**_BLOCK, "maxProperties": limits.RULES, "additionalProperties": rule}
     log = _block(Log)
     log["properties"] = {key: _or_null(value) for key, value in log["properties"].items()}
     version = _any_of({"const": VERSION}, {"type": "string", "pattern": rf"^{VERSION}(\.0)?$"})
@@ -31,7 +32,7 @@ def json_schema() -> Schema:
         "properties": {
             "version": {"description": "The version of the file's format.", **version},
             "vars": {"description": "Your own values, for `${vars.name}` and YAML aliases to refer to."},
-            "rules": {"description": "The rules, keyed by name. They act in this order.", **_any_of(rules)},
+            "rules": {"description": "The rules, keyed by name. They act in this order.", **rules},
             "log": {"description": _summary(Log), **_any_of(log, _NULL)},
         },
         "definitions": {name: _rule(kind) for name, kind in KINDS.items()},
@@ -55,6 +56,7 @@ def _rule(kind: type[Rule]) -> Schema:
     for key in {"source", "target"} & given.keys():
         block = next(one for one in given[key]["anyOf"] if "properties" in one)
         del block["properties"]["parameter"]
+        block["patternProperties"] = {"^parameter$": _NULL}
         given[key]["anyOf"] += given["module"]["anyOf"]  # A name alone means that module's output.
     if issubclass(kind, CallingRule) and any(kind.built_ins.values()):
         key = str(kind.model_fields["callee"].alias)
@@ -71,7 +73,7 @@ def _arguments(key: str, name: str, form: type[Keys]) -> Schema:
 
 
 def _when(key: str, word: str) -> Schema:
-    return {"if": {"properties": {key: in_any_case([word])}, "required": [key]}}
+    return {"if": {"type": "object", "properties": {key: in_any_case([word])}, "required": [key]}}
 
 
 def _block(form: type[Keys]) -> Schema:

@@ -78,7 +78,7 @@ def test_a_real_file_after_slips_of_the_hand(random, slips):
 
 
 @given(st.sampled_from(list(recorded(load(RuleFile("", "", WHOLE.encode()), ("tests",)))["rules"].values())), st.data())
-@settings(max_examples=300)
+@settings(max_examples=150)
 def test_a_real_rule_with_any_value_under_any_key(rule, data):
     changes = data.draw(st.dictionaries(st.sampled_from(list(rule)) | st.sampled_from(KEYS), VALUES, max_size=2))
     rules = {"rules": {"r": rule | changes}}

@@ -77,6 +77,7 @@ def test_only_what_the_package_defines(name, words):
     assert words in message
 
 
+@pytest.mark.filterwarnings("ignore:register_new_resolver")  # The only name that OmegaConf 2.3 has for it.
 @pytest.mark.parametrize("text", ["${noted:1}", "${oc.decode:'${noted:1}'}", "${oc.decode:${oc.env:TEXT}}"])
 def test_registered_resolvers_are_not_called(text, monkeypatch):
     calls = []
@@ -97,7 +98,12 @@ def test_yaml_tags_build_no_objects():
 
 
 @pytest.mark.parametrize("name", PAST_LIMITS)
-def test_input_past_a_limit_is_refused_with_little_memory(name):
+def test_input_past_a_limit_is_refused(name):
+    assert "limit" in problems(PAST_LIMITS[name]())[-1]
+
+
+@pytest.mark.parametrize("name", [name for name in PAST_LIMITS if "10^12" in name or "MB" in name])
+def test_a_refusal_takes_little_memory(name):
     path = Path(saved(PAST_LIMITS[name]()))
     tracemalloc.start()
     try:
@@ -106,7 +112,7 @@ def test_input_past_a_limit_is_refused_with_little_memory(name):
     finally:
         tracemalloc.stop()
     assert "limit" in lines[-1]
-    assert peak < 50 * 2**20
+    assert peak < 10 * 2**20
 
 
 def test_input_at_the_limits_loads():

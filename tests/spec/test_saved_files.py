@@ -30,7 +30,7 @@ ALIKE = {
     "environment": CLEAN.replace("-0.5", "${oc.env:FACTOR}"),
     "decoded environment": CLEAN.replace("-0.5", "${oc.decode:${oc.env:FACTOR}}"),
     "anchor": "vars:\n  f: &f -0.5\n" + CLEAN.replace("-0.5", "*f"),
-    "merge": "vars:\n  base: &base {kind: scale, factor: 3}\nrules:\n  r:\n    <<: *base\n    input: head\n    factor: -.5",
+    "merge": "vars: [&base {kind: scale, factor: 3}]\nrules:\n  r:\n    <<: *base\n    input: head\n    factor: -.5",
     "merge of two": "vars: [&a {factor: -.5}, &b {kind: scale, factor: 3}]\nrules: {r: {input: head, <<: [*a, *b]}}",
     "json": json.dumps(MEANING, separators=(",", ":")),
     "json with tabs": json.dumps(MEANING, indent="\t"),

@@ -82,6 +82,13 @@ def test_it_accepts_what_the_loader_does(kind, keys):
     VALIDATOR.validate(yaml.safe_load(content))
 
 
+@pytest.mark.parametrize("rules", ["${vars.all}", {"r": "${vars.all.r}"}])
+def test_a_reference_may_stand_for_rules(rules):
+    content = {"vars": {"all": {"r": {"kind": "freeze", "parameter": "a"}}}, "rules": rules}
+    assert loaded(content)["rules"] == content["vars"]["all"]
+    assert VALIDATOR.is_valid(content)
+
+
 @pytest.mark.parametrize(
     ("kind", "keys"),
     [

@@ -91,8 +91,8 @@ def test_each_of_its_rules_acts(monkeypatch, recwarn):
     with attach(model, FIXTURES / "version1.yaml", **options) as surgery:
         for _ in range(15):
             optimizer.zero_grad()
-            sum((head - 1).square().mean() for head in model(torch.randn(64, 4))).backward()
+            sum((head - 1).square().mean() for head in model(10 * torch.randn(64, 4))).backward()
             optimizer.step()
     acted = {tag.split("/")[1] for tag, value in surgery.metrics.items() if tag.startswith("rules/") and value}
     assert acted >= set(RULES) - {"later", "own_backward"}
-    assert not [one for one in recwarn if "never acted" in str(one.message)]
+    assert [str(one.message) for one in recwarn if "never acted" in str(one.message)] == []
