@@ -1,19 +1,22 @@
 """`op`: each call of a torch function inside a module stands in for the module's call."""
 
+import functools
+import operator
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from gradsurgery._attach.live import LiveSite
-from gradsurgery._attach.taps import Call, Layer, chain
+from gradsurgery._attach.op_calls import OpCall
+from gradsurgery._attach.taps import Call, Layer
 from gradsurgery._autograd.arguments import Args, Kwargs
 from gradsurgery._torch import internals
-from gradsurgery._torch.ops import OPAQUE, Spelling, spelling
+from gradsurgery._torch.ops import OPAQUE, RESHAPING, spelling_of
 
 
 class _Cloak(threading.local):
@@ -23,10 +26,10 @@ class _Cloak(threading.local):
 _cloak = _Cloak()
 
 
-def _cloaked(on: bool, call: Call, args: Args, kwargs: Kwargs) -> Any:
+def _cloaked(on: bool, call: Callable[..., Any], *args: Any) -> Any:
     before, _cloak.is_on = _cloak.is_on, on
     try:
-        return call(args, kwargs)
+        return call(*args)
     finally:
         _cloak.is_on = before
 
@@ -41,85 +44,120 @@ def reveal(call: Call, args: Args, kwargs: Kwargs) -> Any:
     return _cloaked(False, call, args, kwargs)
 
 
-class OpTap:
-    def __init__(self, layers: Sequence[Layer], sites: Sequence[LiveSite], *, replaces_tensors: bool) -> None:
-        self.layers, self.sites, self._replaces_tensors = layers, sites, replaces_tensors
+class Asked(Protocol):
+    """What rules ask of one op in one module. The sum of two is what both ask."""
 
-    def run(self, function: Callable[..., Any], form: Spelling, args: Args, kwargs: Kwargs) -> Any:
-        if not args and "input" in kwargs:
-            args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
-        if form.reflected:
-            return chain(self.layers, lambda args, kwargs: function(*args[::-1], **kwargs))(args[::-1], kwargs)
-        in_place = form.in_place or kwargs.get("inplace") is True
-        written = kwargs.get("out") if not in_place else args[0]
-        if not self._replaces_tensors or not isinstance(written, Tensor):
-            plain = {key: value for key, value in kwargs.items() if key != "inplace" or value is not False}
-            return chain(self.layers, lambda args, kwargs: function(*args, **kwargs))(args, plain)
-        # The model may go on with its own name for the tensor, so the rules' result must end up in that one.
-        # They see the op's out-of-place form, on a copy that they may save.
-        options = {key: value for key, value in kwargs.items() if key not in ("inplace", "out")}
-        if form.in_place:
-            call: Call = lambda args, kwargs: function(args[0].clone(), *args[1:], **kwargs)  # noqa: E731
-        else:
-            call = lambda args, kwargs: function(*args, **kwargs)  # noqa: E731
-        inputs = tuple(one.clone() if one is written else one for one in args)
-        return written.copy_(chain(self.layers, call)(inputs, options))
+    sites: list[LiveSite]
+
+    def __add__(self, other: Any) -> Any: ...
 
 
-class OpScope:
-    """The layer that watches torch functions during one module's call."""
+class OpScopes:
+    """The modules and methods whose ops are watched.
 
-    def __init__(self, taps: dict[str, OpTap]) -> None:
-        self.taps = taps
+    Where they nest, an op is still one call: the rules of all share one set of layers, in the usual order.
+    """
+
+    def __init__(self, layers_for: Callable[[Any], Sequence[Layer]]) -> None:
+        self._layers_for = layers_for
+        self._calls: dict[tuple[str, frozenset[_Scope]], OpCall] = {}
+
+    def layer(self, asked: Mapping[str, Asked]) -> Layer:
+        """Watches one module's call for the ops that are the keys of `asked`."""
+        return _Scope(self, asked)
+
+    def call(self, op: str, scopes: Sequence["_Scope"]) -> OpCall:
+        key = op, frozenset(scopes)
+        if key not in self._calls:
+            asked = functools.reduce(operator.add, (scope.asked[op] for scope in scopes))
+            self._calls[key] = OpCall(self._layers_for(asked), asked.sites)
+        return self._calls[key]
+
+
+class _Scope:
+    def __init__(self, family: OpScopes, asked: Mapping[str, Asked]) -> None:
+        self.family, self.asked = family, asked
+        sites = [at for one in asked.values() for at in one.sites]
+        self._changes_values = any(at.live.rule.changes_values for at in sites)
+        self._attentions = [one for one in sites[0].site.module.modules() if isinstance(one, nn.MultiheadAttention)]
 
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
         return internals.eagerly(self._watch, call, args, kwargs)
 
     def _watch(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        with _Watch(self):
+        modes = internals.function_modes()
+        outer = [one for one in modes if isinstance(one, _Watch) and one.scope.family is self.family]
+        if any(one.scope is self for one in outer) or self._would_only_disturb():
             return call(args, kwargs)
+        acting = [one for one in outer if one.is_innermost]
+        try:
+            for one in acting:
+                one.is_innermost = False
+            with _Watch(self, outer):
+                return call(args, kwargs)
+        finally:
+            for one in acting:
+                one.is_innermost = True
+
+    def _would_only_disturb(self) -> bool:
+        """In evaluation any mode takes attention off its fused kernel, whose values differ slightly."""
+        if self._changes_values or torch.is_grad_enabled() or internals.inside_function_forward():
+            return False
+        return any(not attention.training for attention in self._attentions)
 
     def again(self, recompute: Callable[..., Any]) -> Callable[..., Any]:
         """A checkpoint inside the module recomputes after the module's call has ended, and needs the watch too."""
-        return lambda *args: self(lambda args, kwargs: recompute(*args), args, {})
+        return lambda *args: self(lambda args, kwargs: _cloaked(False, recompute, *args), args, {})
+
+    def report_unseen(self, op: str, where: str, fix: str) -> None:
+        for at in self.asked[op].sites:
+            at.warn(where, f"it cannot reach the gradient of {op!r} {where}. {fix}")
 
 
 class _Watch(TorchFunctionMode):
-    def __init__(self, scope: OpScope) -> None:
-        self._scope = scope
+    """One call of a scope. Of nested ones the innermost acts for all."""
+
+    def __init__(self, scope: _Scope, outer: Sequence["_Watch"]) -> None:
+        self.scope, self.is_innermost = scope, True
+        self._outer = outer
+        self._ops = {op for watch in (*outer, self) for op in watch.scope.asked}
         self._tracking = torch.is_grad_enabled()
         self._regions = weakref.WeakSet(region.owner for region in internals.open_regions())
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
-        form = spelling(getattr(func, "__name__", ""))
-        tap = self._scope.taps.get(form.op)
-        if form.op in OPAQUE:
-            for op in OPAQUE[form.op].intersection(self._scope.taps):
-                self._unseen(
-                    self._scope.taps[op],
-                    f"inside `{form.op}`",
-                    "Put the rule on the attention module's input or output.",
-                )
-        if tap is None or _cloak.is_on:
+        if not self.is_innermost or _cloak.is_on:
             return func(*args, **kwargs)
-        regions = internals.open_regions()
-        for region in regions:
-            if region.owner not in self._regions:
-                self._regions.add(region.owner)
-                region.around_recomputation(self._scope.again)
-        if self._tracking and internals.inside_function_forward() and not any(one.reentrant for one in regions):
-            self._unseen(
-                tap,
-                "inside the forward of an `autograd.Function`",
-                "Replace that Function with `kind: function`.",
-            )
+        form = spelling_of(func)
+        op = form.op
+        if op in OPAQUE:
+            for inner in OPAQUE[op] & self._ops:
+                self._report_unseen(inner, f"inside `{op}`", "Put the rule on the attention module's input or output.")
+        if op not in self._ops:
             return func(*args, **kwargs)
-        return tap.run(func, form, args, kwargs)
+        if form.in_place and op in RESHAPING:
+            self._report_unseen(op, f"where it is written `{op}_`", f"Use the out-of-place `{op}`.")
+            return func(*args, **kwargs)
+        watches, regions = self._watching(op), internals.open_regions()
+        for watch in watches:
+            watch._follow(op, regions)
+        call = _cloaked(True, self.scope.family.call, op, [watch.scope for watch in watches])
+        return _cloaked(True, call, func, form, args, kwargs)
 
-    def _unseen(self, tap: OpTap, where: str, fix: str) -> None:
-        for at in tap.sites:
-            at.warn(
-                where,
-                f"calls of {at.site.op!r} {where} cannot be seen, and the rule does not act on them. {fix}",
-            )
+    def _watching(self, op: str) -> list["_Watch"]:
+        return [watch for watch in (*self._outer, self) if op in watch.scope.asked]
+
+    def _report_unseen(self, op: str, where: str, fix: str) -> None:
+        for watch in self._watching(op):
+            watch.scope.report_unseen(op, where, fix)
+
+    def _follow(self, op: str, regions: Sequence[internals.Region]) -> None:
+        """See to it that the rules reach the call of `op` from which the gradient will come."""
+        opened = [region for region in regions if region.owner not in self._regions]
+        for region in opened:
+            self._regions.add(region.owner)
+            region.around_recomputation(self.scope.again)
+        has_no_graph = not torch.is_grad_enabled() and internals.inside_function_forward()
+        if self._tracking and has_no_graph and not any(region.reentrant for region in regions):
+            where = "inside the forward of an `autograd.Function`, whose own backward decides"
+            self.scope.report_unseen(op, where, "Replace the call of that Function with `kind: function`.")

@@ -33,10 +33,9 @@ class Swap:
     def _run(self, args: Args, kwargs: Kwargs) -> Any:
         at, site = self._at, self._at.site
         at.reach(Progress.ACTED)
+        parameters = tuple(get(site.module) for get in self._parameters)
         try:
-            if kwargs and site.op is None:
-                args, kwargs = site.signature.positioned(args, kwargs)
-            output = self._rule.call(args, kwargs, tuple(get(site.module) for get in self._parameters))
+            output = self._rule.call(site.signature, args, kwargs, parameters)
         except (Misfit, RuleError) as problem:
             raise at.error(Misfit(str(problem))) from problem.__cause__
         if torch.is_grad_enabled() and (self._context.measuring or not self._has_had_gradient):

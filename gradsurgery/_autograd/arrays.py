@@ -1,6 +1,5 @@
 """Between tensors and NumPy arrays, without a copy where that is safe."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,32 +7,54 @@ import numpy as np
 import torch
 from torch import Tensor
 
+NUMERIC = (np.ndarray, np.generic, int, float, complex)
+
 
 def to_array(value: Any) -> Any:
     """A tensor as a read-only array, with bfloat16 widened to float32. Other values pass."""
     if not isinstance(value, Tensor):
         return value
     array = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
-    array.flags.writeable = False
+    array.setflags(False)
     return array
 
 
 def from_array(value: Any) -> Tensor:
-    """A read-only array may be an input's memory, and torch has no negative strides: both are copied."""
+    """A read-only array may be an input's memory, and torch lacks some of NumPy's strides: both are copied."""
     array = np.asarray(value)
-    if not array.flags.writeable or min(array.strides, default=0) < 0:
-        array = array.copy()
-    return torch.from_numpy(array)
+    if array.flags.writeable:
+        try:
+            return torch.from_numpy(array)
+        except ValueError:
+            pass
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
 
 
-def to_tensor(value: Any, inputs: Sequence[Tensor]) -> Tensor:
+def apart(values: Sequence[Any]) -> Sequence[Any]:
+    """With copies of the arrays that overlap an earlier one. Torch would not know, and add to both in place."""
+    kept: list[Any] = []
+    for value in values:
+        overlaps = isinstance(value, np.ndarray) and any(
+            isinstance(earlier, np.ndarray) and np.may_share_memory(value, earlier) for earlier in kept
+        )
+        kept.append(value.copy() if overlaps else value)
+    return kept
+
+
+def to_tensor(value: Any, inputs: Sequence[Any]) -> Tensor:
     """An array on the inputs' device and, if it is floating, in their precision: NumPy widens freely."""
-    tensor = from_array(value)
-    if not inputs:
+    tensor, first = from_array(value), inputs[0] if inputs else None
+    if len(inputs) == 1 and type(first) is Tensor and first.dtype is tensor.dtype and first.is_cpu:
         return tensor
-    dtypes = [one.dtype.to_real() for one in inputs if one.is_floating_point() or one.is_complex()]
+    device, precision = None, None
+    for one in inputs:
+        if isinstance(one, Tensor):
+            device, dtype = device or one.device, one.dtype
+            if dtype.is_floating_point or dtype.is_complex:
+                precision = dtype if precision is None else torch.promote_types(precision, dtype)
     dtype = tensor.dtype
-    if dtypes and (tensor.is_floating_point() or tensor.is_complex()):
-        dtype = functools.reduce(torch.promote_types, dtypes)
-        dtype = torch.promote_types(dtype, torch.complex64) if tensor.is_complex() else dtype
-    return tensor.to(inputs[0].device, dtype)
+    if precision is not None and dtype.is_floating_point:
+        dtype = precision.to_real()
+    elif precision is not None and dtype.is_complex:
+        dtype = torch.promote_types(precision, torch.complex64)
+    return tensor.to(device, dtype)

@@ -1,5 +1,6 @@
 """Keeps a `custom_gradient`'s dict for backward, with its tensors and arrays in `save_for_backward`."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,79 +8,91 @@ import torch
 from torch import Tensor
 
 from gradsurgery._autograd.arrays import from_array, to_array
+from gradsurgery._autograd.containers import is_floating, tensors_in
 
-
-class _Slot:
-    """Stands where a tensor or array was. They are saved, and taken out again, in the order of the walk."""
-
-
-_TENSOR, _ARRAY = _Slot(), _Slot()
-_WALKED = (dict, list, tuple)
+# Stand where a tensor or array was. They are saved, and taken out again, in the order of the walk.
+_TENSOR, _ARRAY = object(), object()
+_PLAIN = frozenset((type(None), bool, int, float, str))
 _TORCH_HOLDS = frozenset(map(np.dtype, "?bhilqBHILQefdFD"))
 
 
-class Layout(NamedTuple):
-    skeleton: dict[Any, Any]
-    has_intermediates: bool  # Some floating tensor is neither an input nor an output.
-
-
-def stash(ctx: Any, saved: dict[Any, Any], inputs: tuple[Any, ...], value: Any) -> Layout:
-    tensors: list[Tensor] = []
-    ends = (*inputs, *value) if type(value) is tuple else (*inputs, value)
-    skeleton = {key: _take(item, ends, tensors) for key, item in saved.items()}
-    ctx.save_for_backward(*tensors)
-    for tensor in tensors:
-        if id(tensor) not in map(id, ends) and (tensor.is_floating_point() or tensor.is_complex()):
-            return Layout(skeleton, True)
-    return Layout(skeleton, False)
-
-
-def unstash(ctx: Any, layout: Layout) -> dict[Any, Any]:
-    tensors = iter(ctx.saved_tensors)
-    return {key: next(tensors) if item is _TENSOR else _give(item, tensors) for key, item in layout.skeleton.items()}
-
-
-def _take(item: Any, ends: tuple[Any, ...], tensors: list[Tensor]) -> Any:
-    if isinstance(item, Tensor):
-        tensors.append(item)
-        return _TENSOR
-    if type(item) is np.ndarray and item.dtype in _TORCH_HOLDS:
-        tensors.append(_tensor_for(item, ends))
-        return _ARRAY
-    if type(item) not in _WALKED:
-        return item
-    count = len(tensors)
-    if type(item) is dict:
-        taken: Any = {key: _take(one, ends, tensors) for key, one in item.items()}
-    else:
-        taken = type(item)(_take(one, ends, tensors) for one in item)
-    return _Nest(taken) if len(tensors) > count else item
-
-
 class _Nest(NamedTuple):
-    """A container that has slots in it. One without is kept as the very object that it was."""
+    """A container that has tensors or arrays in it. One without is kept as the very object that it was."""
 
     items: Any
 
 
-def _give(item: Any, tensors: Any) -> Any:
-    if isinstance(item, _Slot):
-        return next(tensors) if item is _TENSOR else to_array(next(tensors))
-    if not isinstance(item, _Nest):
-        return item
-    if type(item.items) is dict:
-        return {key: _give(one, tensors) for key, one in item.items.items()}
-    return type(item.items)(_give(one, tensors) for one in item.items)
+def stash(
+    saved: dict[Any, Any], tensors: list[Tensor], ends: Sequence[Any], arrays: Sequence[Any] | None
+) -> dict[Any, Any]:
+    """The dict without its tensors and arrays, which go to `tensors`.
+
+    `ends` are the call's inputs and outputs, and `arrays` the same as a forward in NumPy knew them.
+    """
+    skeleton = {}
+    for key, item in saved.items():
+        kind = type(item)
+        if kind in _PLAIN:
+            pass
+        elif kind is np.ndarray and item.dtype in _TORCH_HOLDS:
+            tensors.append(_tensor_for(item, ends, _as_arrays(ends) if arrays is None else arrays))
+            item = _ARRAY
+        elif isinstance(item, Tensor):
+            tensors.append(item)
+            item = _TENSOR
+        elif kind is dict or kind is list or kind is tuple:
+            count = len(tensors)
+            inner = stash(item if kind is dict else dict(enumerate(item)), tensors, ends, arrays)
+            if len(tensors) > count:
+                item = _Nest(inner if kind is dict else kind(inner.values()))
+        skeleton[key] = item
+    return skeleton
 
 
-def _tensor_for(array: Any, ends: tuple[Any, ...]) -> Tensor:
-    """An array in the memory of an input or output would change with it, unseen by autograd."""
-    for one in ends:
-        if not isinstance(one, Tensor) or not one.is_cpu or one.dtype is torch.bfloat16:
-            continue
-        own = to_array(one)
-        if not array.flags.writeable and own.__array_interface__ == array.__array_interface__:
-            return one  # Saved as itself: no copy, and under autograd's in-place check.
-        if np.may_share_memory(own, array):
-            return from_array(array.copy())
+def unstash(skeleton: dict[Any, Any], tensors: Iterator[Tensor]) -> dict[Any, Any]:
+    saved = skeleton.copy()
+    for key, item in skeleton.items():
+        if item is _TENSOR:
+            saved[key] = next(tensors)
+        elif item is _ARRAY:
+            saved[key] = to_array(next(tensors))
+        elif type(item) is _Nest:
+            kind = type(item.items)
+            inner = unstash(item.items if kind is dict else dict(enumerate(item.items)), tensors)
+            saved[key] = inner if kind is dict else kind(inner.values())
+    return saved
+
+
+def has_intermediates(skeleton: dict[Any, Any], tensors: list[Tensor], ends: Sequence[Any]) -> bool:
+    """Whether backward gets a floating tensor without its history: autograd restores it only for `ends`."""
+    for tensor in tensors:
+        for end in ends:
+            if end is tensor:
+                break
+        else:
+            if is_floating(tensor):
+                return True
+    for item in skeleton.values():
+        if item is not _TENSOR and type(item) not in _PLAIN and tensors_in(item):  # In a dataclass, say.
+            return True
+    return False
+
+
+def _tensor_for(array: Any, ends: Sequence[Any], arrays: Sequence[Any]) -> Tensor:
+    if not array.flags.writeable:
+        for end, own in zip(ends, arrays, strict=True):
+            if own is array and isinstance(end, Tensor) and end.requires_grad:
+                return end  # An input is saved as itself: no copy, and under autograd's in-place check.
+    else:
+        for own in arrays:
+            # In the memory of an input or output it would change with that, unseen by autograd.
+            if type(own) is np.ndarray and np.may_share_memory(own, array):
+                return from_array(array.copy())
     return from_array(array)
+
+
+def _as_arrays(ends: Sequence[Any]) -> list[Any]:
+    return [
+        to_array(one) if isinstance(one, Tensor) and one.is_cpu and one.layout is torch.strided else None
+        for one in ends
+    ]

@@ -1,10 +1,10 @@
 """A call in the model on which a rule acts."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from gradsurgery._autograd.arguments import Signature
@@ -59,7 +59,7 @@ class SiteMaker:
             if function is None:
                 hint = suggest(place.op, ops.known_ops(), otherwise="Name one such as `round` or `relu`.")
                 raise Misfit(f"{place.op!r} is no torch function that a rule can see. {hint}", "op")
-            self._op = ops.spelling(function.__name__).op
+            self._op = ops.spelling_of(function).op
             self._op_signature = _signature_of_op(function)
 
     def site(self, entry: Entry) -> Site:
@@ -67,9 +67,11 @@ class SiteMaker:
         function = _callable(entry, place.method or "forward")
         if self._op is not None:
             signature = self._op_signature
-        else:
-            key = getattr(function, "__func__", None) or id(function)
+        elif inspect.ismethod(function):
+            key = function.__func__
             signature = self._signatures.get(key) or self._signatures.setdefault(key, Signature.of(function))
+        else:
+            signature = Signature.of(function)
         if place.site == "input" and self._op is None:
             for steps in self._picks:
                 try:
@@ -81,10 +83,11 @@ class SiteMaker:
 
 def _callable(entry: Entry, name: str) -> Callable[..., Any]:
     module = entry.thing
-    found = getattr(module, name, None)
+    # A property is not read: that could move state, and no attribute can stand in for it.
+    found = None if isinstance(getattr(type(module), name, None), property) else getattr(module, name, None)
     if isinstance(found, nn.Module):
         raise Misfit(f"{name!r} of {entry.name!r} is a module. Put it in the pattern, and remove 'method'.", "method")
-    if not callable(found) or name.startswith("__") or isinstance(getattr(type(module), name, None), property):
+    if not callable(found) or name.startswith("__"):
         own = [one for one in dir(module) if not hasattr(nn.Module, one) and one not in entry.children]
         known = [
             "forward",
@@ -95,8 +98,6 @@ def _callable(entry: Entry, name: str) -> Callable[..., Any]:
 
 
 def _signature_of_op(function: Callable[..., Any]) -> Signature:
-    """Functions in C have no signature of their own, but torch keeps a stand-in with one."""
-    signature = Signature.of(function)
-    if not signature.names:
-        signature = Signature.of(torch.overrides.get_testing_overrides().get(function, function))
+    """Open-ended, since the spellings of an op differ in their options."""
+    signature = Signature.of(ops.model_of(function))
     return Signature(signature.names or ("input",), signature.positional or 1, True, signature.defaults)

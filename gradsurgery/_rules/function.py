@@ -77,9 +77,13 @@ class SwapFunction(CallingRule):
         passed = f", which also gets {', '.join(self.parameters)}" if self.parameters else ""
         return f"replaces the call by {self.call_in_words}{passed}"
 
-    def call(self, args: Args, kwargs: Kwargs, parameters: Args) -> Any:
-        """`args` are the call's own arguments, and `kwargs` those that have no position."""
+    def call(self, original: Signature, args: Args, kwargs: Kwargs, parameters: Args) -> Any:
+        """Stand in for a call with `args` and `kwargs` of a callable whose signature is `original`."""
         target, signature = self.callee.target, self.signature
+        if kwargs:
+            args, kwargs = self._as_positional(original, args, kwargs)
+        if parameters:
+            args = self._with_defaults(original, args)
         inputs, options = args + parameters, {**kwargs, **self.args}
         self._check_call(len(args), len(inputs), options)
         if isinstance(target, CustomGradient):
@@ -94,6 +98,43 @@ class SwapFunction(CallingRule):
             )
         return target.apply(*inputs)
 
+    def _as_positional(self, original: Signature, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """However a call is spelled, the function gets the same arguments."""
+        names, defaults = self.signature.names, original.defaults
+        # A keyword that repeats its default says nothing. `torch.nn.functional` passes every one on.
+        kwargs = {
+            key: value
+            for key, value in kwargs.items()
+            if not (key in defaults and _is_same(value, defaults[key])) or (key in names and key not in self.args)
+        }
+        for key in kwargs.keys() & self.args.keys():
+            raise Misfit(f"{key!r} comes from the call and also from `args`. Remove it from `args`.")
+        # Options that the function declares stay keywords, so that `parameters` can come before them.
+        waiting = original.names[len(args) : original.positional]
+        while waiting and (waiting[-1] not in kwargs or self._takes_later(waiting[-1], original)):
+            waiting = waiting[:-1]
+        args, _ = original.positioned(args, {key: kwargs.pop(key) for key in waiting if key in kwargs})
+        return args, kwargs
+
+    def _takes_later(self, name: str, original: Signature) -> bool:
+        names = self.signature.names
+        is_keyword_only = name in names[self.signature.positional :]
+        return is_keyword_only or (name in names and names.index(name) > original.names.index(name))
+
+    def _with_defaults(self, original: Signature, args: Args) -> Args:
+        """Keep a parameter from taking the place of an optional argument, or the other way round."""
+        first, names = self.parameters[0], self.signature.names
+        if first not in names or first in original.names or names.index(first) == len(args):
+            return args
+        absent = original.names[len(args) : names.index(first)]
+        if len(args) + len(absent) != names.index(first) or not all(name in original.defaults for name in absent):
+            raise Misfit(
+                f"the forward of {self.callee} takes ({', '.join(names)}), but the call has {len(args)} argument(s) "
+                f"before `parameters`, so {first!r} would land in the wrong place. Take the call's arguments first, "
+                "then the parameters in their order."
+            )
+        return args + tuple(original.defaults[name] for name in absent)
+
     def _check_call(self, from_call: int, count: int, options: Kwargs) -> None:
         signature = self.signature
         later = signature.names[min(count, signature.positional) :]
@@ -105,3 +146,7 @@ class SwapFunction(CallingRule):
                 f"argument(s) from the call, {count - from_call} from `parameters`, and the keywords "
                 f"{list(options)}. Make its signature, `parameters` and `args` agree."
             )
+
+
+def _is_same(value: Any, default: Any) -> bool:
+    return value is default or (type(value) in (int, float, str) and type(value) is type(default) and value == default)
