@@ -126,11 +126,16 @@ def _split(data: Tensor, held_out: bool) -> Tensor:
     return data[boundary:] if held_out else data[:boundary]
 
 
-def text_batches(batch: int = 8, length: int = 128, seed: int = 0, held_out: bool = False) -> Iterator[Batch]:
-    """Endless (bytes, next bytes) from the language reference that ships with Python."""
+def reference_text() -> str:
+    """The language reference that ships with Python."""
     # Several topics repeat whole paragraphs, which would leak into the held-out part.
     paragraphs = dict.fromkeys(part for name in sorted(topics) for part in topics[name].split("\n\n"))
-    text = _split(torch.frombuffer(bytearray("\n\n".join(paragraphs).encode()), dtype=torch.uint8), held_out)
+    return "\n\n".join(paragraphs)
+
+
+def text_batches(batch: int = 8, length: int = 128, seed: int = 0, held_out: bool = False) -> Iterator[Batch]:
+    """Endless (bytes, next bytes) from `reference_text`."""
+    text = _split(torch.frombuffer(bytearray(reference_text().encode()), dtype=torch.uint8), held_out)
     windows = text.unfold(0, length + 1, 1)
     generator = torch.Generator().manual_seed(seed)
     while True:

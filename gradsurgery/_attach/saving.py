@@ -12,7 +12,7 @@ from gradsurgery._attach.taps import Call
 from gradsurgery._autograd import containers
 from gradsurgery._autograd.arguments import Args, Kwargs
 from gradsurgery._autograd.saved.codecs import Codec
-from gradsurgery._autograd.saved.holders import Record
+from gradsurgery._autograd.saved.records import Share
 from gradsurgery._autograd.saved.saver import Saver
 from gradsurgery._measure.gauges import Total
 from gradsurgery._torch import internals
@@ -34,15 +34,10 @@ class Budget:
         if self._judged:
             return
         self._judged = True
-        order = at.live.planned.order
-        added = freed = stuck = 0
-        for record in list(self._saver.live):
-            traded = [holder for holder in record.held_for(order) if not holder.is_exact]
-            added += record.packed_bytes(traded)
-            if traded and record.storage() is None:
-                freed += record.nbytes
-            elif traded:
-                stuck += record.nbytes
+        shares = [share for share in self._saver.shares if share.order == at.live.planned.order]
+        added = sum(share.bytes_added() for share in shares)
+        freed = sum(share.record.nbytes for share in shares if share.record.storage() is None)
+        stuck = any(share.record.storage() is not None and share.bytes_added() for share in shares)
         if stuck and added > freed:
             at.warn(
                 "adds memory",
@@ -61,11 +56,11 @@ class SiteClaimant:
     def replaced(self) -> None:
         self.at.reach(Progress.ACTED)
 
-    def account(self, record: Record) -> None:
+    def account(self, share: Share) -> None:
         live = self.at.live
         self._budget.judge(self.at)
         if live.measuring:
-            for tag, size in zip(("bytes_before", "bytes_after"), record.bytes_of(self.order), strict=True):
+            for tag, size in (("bytes_before", share.bytes_handed()), ("bytes_after", share.bytes_held())):
                 gauge = live.gauges[tag]
                 assert isinstance(gauge, Total)
                 gauge.add(size)
@@ -114,7 +109,8 @@ class SavedScope:
             for one in self._outputs:
                 for _, tensor in picked_outputs(one.at, output):
                     self._saver.mark_output(tensor, one)
-            self._saver.finish([tensor for _, tensor in containers.tensors_in(output)], scope)
+            if scope.is_outermost:
+                self._saver.finish([tensor for _, tensor in containers.tensors_in(output)])
         if self._outputs:
             self._saver.follow_outputs(self._outputs[0])
         return output

@@ -5,17 +5,16 @@ import inspect
 from collections.abc import Callable
 from typing import Annotated
 
-import torch
 from pydantic import Field
 
-from gradsurgery._autograd.saved.codecs import Cast, Codec, Integers, UsersOwn
+from gradsurgery._autograd.saved.codecs import BFloat16, Codec, Float16, Integers, UsersOwn
 from gradsurgery._errors import Misfit
 from gradsurgery._rules.callers import CallingRule
 from gradsurgery._rules.references import Named, NoOptions, check_arguments, names_one_of, reference_to
 
 _CODECS: dict[str, Callable[[], Codec]] = {
-    "bf16": lambda: Cast(torch.bfloat16),
-    "fp16": lambda: Cast(torch.float16),
+    "bf16": BFloat16,
+    "fp16": Float16,
     "int8": lambda: Integers(8),
     "int4": lambda: Integers(4),
     "int2": lambda: Integers(2),

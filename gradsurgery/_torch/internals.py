@@ -305,7 +305,6 @@ set_grad_mode: Callable[[bool], None] = torch._C._set_grad_enabled  # A tenth of
 
 # Saved tensors, continued
 
-running_node: Callable[[], Node] = torch._C._current_autograd_node
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 
 
@@ -317,3 +316,9 @@ def code_that_saves() -> CodeType | None:
     """For a pack hook to call: the Python function whose op is saving."""
     frame = sys._getframe(1).f_back
     return None if frame is None else frame.f_code
+
+
+def nodes_in_running_backward() -> list[Node]:
+    """In the order of their execution."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return list(torch._C._current_graph_task_execution_order())  # type: ignore[attr-defined]

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from gradsurgery._autograd.saved.bits import pack_mask, pack_positive, unpack_mask
-from gradsurgery._autograd.saved.quantize import quantize
+from gradsurgery._autograd.saved.quantize import GROUP_SIZE, quantize
 from gradsurgery._errors import Misfit
 from gradsurgery._torch.internals import version
 
-TINY = 64  # Fewer elements than this are not worth a group's bounds or a mask's bookkeeping.
-_FP16_LARGEST_POWER, _FP16_SMALLEST = 15, 2.0**-24
+TINY = GROUP_SIZE  # Fewer elements do not fill a group, and are not worth the fixed cost of packing.
+_GLANCE = 64
+_FP16, _BF16 = torch.finfo(torch.float16), torch.finfo(torch.bfloat16)
 
 
 class Packed(Protocol):
@@ -30,7 +31,7 @@ class Codec:
     built_in = True
     coarse = False  # Rounds to a grid, so that small values lose their sign and their relative precision.
 
-    def shrinks(self, tensor: Tensor) -> bool:
+    def shrinks(self, count: int, dtype: torch.dtype) -> bool:
         return True
 
     def pack(self, tensor: Tensor, draw: int) -> Packed:
@@ -42,33 +43,55 @@ class Codec:
 class Converted:
     data: Tensor
     dtype: torch.dtype
-    scale: Tensor | None = None
 
     @property
     def nbytes(self) -> int:
-        return self.data.untyped_storage().nbytes()
+        return self.data.nbytes
 
     def restore(self) -> Tensor:
-        restored = self.data.to(self.dtype)
-        return restored if self.scale is None else restored.mul_(self.scale)
+        return self.data.to(self.dtype)
 
 
-class Cast(Codec):
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+@dataclass(frozen=True)
+class _EitherHalf(Converted):
+    """The bits of fp16 or of bf16, chosen without a look from the host."""
 
-    def shrinks(self, tensor: Tensor) -> bool:
-        return tensor.element_size() > self.dtype.itemsize
+    is_fp16: Tensor
+
+    def restore(self) -> Tensor:
+        return torch.where(self.is_fp16, self.data.to(self.dtype), self.data.view(torch.bfloat16))
+
+
+class BFloat16(Codec):
+    def shrinks(self, count: int, dtype: torch.dtype) -> bool:
+        return dtype.itemsize > 2
 
     def pack(self, tensor: Tensor, draw: int) -> Packed:
-        if self.dtype is not torch.float16:
-            return Converted(tensor.to(self.dtype), tensor.dtype)
-        # fp16's range is short. A power of two keeps large values finite, and a floor keeps a ReLU's sign.
+        return Converted(_to_bf16(tensor), tensor.dtype)
+
+
+class Float16(BFloat16):
+    """Its range is short, so a tensor that lies outside it is held as bf16."""
+
+    def pack(self, tensor: Tensor, draw: int) -> Packed:
         largest = tensor.nan_to_num(0, 0, 0).abs_().amax()
-        power = (largest.log2().ceil() - _FP16_LARGEST_POWER).exp2()
-        scale = torch.where(largest > torch.finfo(torch.float16).max, power, 1)
-        half = (tensor / scale).half()
-        return Converted(torch.where(tensor > 0, half.clamp(min=_FP16_SMALLEST), half), tensor.dtype, scale)
+        fits = (largest <= _FP16.max) & (largest >= _FP16.eps)
+        if tensor.is_cpu and not fits:
+            return super().pack(tensor, draw)
+        half = tensor.half()
+        half = torch.where(tensor > 0, half.clamp(min=_FP16.tiny * _FP16.eps), half)  # A ReLU's sign survives.
+        if tensor.is_cpu:
+            return Converted(half, tensor.dtype)
+        bits = torch.where(fits, half.view(torch.int16), _to_bf16(tensor).view(torch.int16))
+        return _EitherHalf(bits.view(torch.float16), tensor.dtype, fits)
+
+
+def _to_bf16(tensor: Tensor) -> Tensor:
+    """A plain cast would turn `finfo.min`, the usual mask, into -inf, and a masked gradient of 0 into NaN."""
+    half = tensor.bfloat16()
+    if tensor.is_cpu and tensor.amin() >= _BF16.min:
+        return half
+    return half.masked_fill_(half.isneginf().logical_and_(tensor >= torch.finfo(torch.float32).min), _BF16.min)
 
 
 class Integers(Codec):
@@ -77,8 +100,8 @@ class Integers(Codec):
     def __init__(self, bits: int) -> None:
         self.bits = bits
 
-    def shrinks(self, tensor: Tensor) -> bool:
-        return tensor.numel() >= TINY and tensor.element_size() > 1
+    def shrinks(self, count: int, dtype: torch.dtype) -> bool:
+        return count >= TINY and dtype.itemsize > 1
 
     def pack(self, tensor: Tensor, draw: int) -> Packed:
         return quantize(tensor, self.bits, draw)
@@ -107,7 +130,7 @@ class Mask:
     def of_two_values(cls, tensor: Tensor) -> "Mask | None":
         """A mask if each element is either zero or one positive number. Reads values, so only for a CPU."""
         flat = tensor.view(-1)
-        if flat[:TINY].unique().numel() > 2:
+        if flat[:_GLANCE].unique().numel() > 2:
             return None
         low, high = (float(bound) for bound in flat.aminmax())
         if not 0 <= low <= high < torch.inf or flat.count_nonzero() != (flat == high).count_nonzero():
@@ -119,7 +142,7 @@ class Mask:
         return self.bits.nbytes
 
     def restore(self) -> Tensor:
-        if self.off != 0 or self.on < 0:
+        if self.on < 0:
             mask = unpack_mask(self.bits, self.shape)
             return torch.full_like(mask, self.off, dtype=self.dtype).masked_fill_(mask, self.on)
         restored = unpack_mask(self.bits, self.shape, self.dtype)
@@ -147,7 +170,7 @@ class UsersOwn(Codec):
             raise Misfit(f"{self.name} changed the tensor in place, while the model still uses it. Return a new one.")
         if self._unpack is None:
             self._check(payload, tensor.shape)
-        return _Payload(self, payload, tensor.shape, tensor.dtype, tensor.device)
+        return Payload(self, payload, tensor.shape, tensor.dtype, tensor.device)
 
     def unpack(self, payload: Any, shape: torch.Size) -> Tensor:
         return self._check(payload if self._unpack is None else self._call(self._unpack, payload, "unpacking"), shape)
@@ -169,7 +192,7 @@ class UsersOwn(Codec):
 
 
 @dataclass(frozen=True)
-class _Payload:
+class Payload:
     codec: UsersOwn
     payload: Any
     shape: torch.Size
@@ -180,19 +203,26 @@ class _Payload:
     def nbytes(self) -> int:
         return sum(dict(_blocks(self.payload, 4)).values())
 
+    def bytes_within(self, storage: torch.UntypedStorage) -> int:
+        """A user's function may hand back the original."""
+        return dict(_blocks(self.payload, 4)).get(storage.data_ptr(), 0)
+
     def restore(self) -> Tensor:
-        return self.codec.unpack(self.payload, self.shape).to(self.device, self.dtype)
+        return self.codec.unpack(self.payload, self.shape).to_dense().to(self.device, self.dtype)
 
 
 def _blocks(value: Any, depth: int) -> list[tuple[int, int]]:
     """The identity and size of each block of memory in a user's payload."""
     if isinstance(value, Tensor):
-        if value.is_sparse:
-            return _blocks((value.coalesce().indices(), value.coalesce().values()), 1)
-        storage = (value if value.layout is torch.strided else value.values()).untyped_storage()
+        if value.layout is not torch.strided:
+            sparse = value.to_sparse_coo().coalesce()  # About the size of the other sparse layouts.
+            return [(id(value), sparse.indices().nbytes + sparse.values().nbytes)]
+        storage = value.untyped_storage()
         return [(storage.data_ptr(), storage.nbytes())]
-    if isinstance(value, bytes) or hasattr(value, "__array_interface__"):
-        return [(id(value), memoryview(value).nbytes)]
+    if isinstance(value, (bytes, bytearray)):
+        return [(id(value), len(value))]
+    if hasattr(value, "__array_interface__"):
+        return [(value.__array_interface__["data"][0], value.nbytes)]
     if not isinstance(value, (tuple, list)):
         value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
     return [block for item in value for block in _blocks(item, depth - 1)] if depth else []

@@ -1,9 +1,14 @@
 """Which elements of a storage a tensor covers, so that all views of one replacement can share it."""
 
+import functools
+import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 class Geometry(NamedTuple):
@@ -26,8 +31,9 @@ class Footprint(NamedTuple):
     offset: int
     runs: tuple[tuple[int, int], ...]  # (size, stride), by rising stride.
 
-    @classmethod
-    def of(cls, geometry: Geometry) -> "Footprint":
+    @staticmethod
+    @functools.lru_cache(4096)
+    def of(geometry: Geometry) -> "Footprint":
         runs: list[tuple[int, int]] = []
         for stride, size in sorted(zip(geometry.strides, geometry.shape, strict=True)):
             if size == 1 or stride == 0:
@@ -38,7 +44,7 @@ class Footprint(NamedTuple):
                 runs.append((size, stride))
         if _overlaps(runs):  # Windows, as from `unfold`: take the whole stretch once.
             runs = [(_span(runs), 1)]
-        return cls(geometry.offset, tuple(runs))
+        return Footprint(geometry.offset, tuple(runs))
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -49,9 +55,21 @@ class Footprint(NamedTuple):
         return self.count == _span(self.runs)
 
     def covers(self, other: "Footprint") -> bool:
-        if not self.is_dense:
-            return self == other
-        return self.offset <= other.offset and other.offset + _span(other.runs) <= self.offset + self.count
+        if self == other:
+            return True
+        start = other.offset - self.offset
+        if start < 0 or start + _span(other.runs) > _span(self.runs):
+            return False
+        if self.is_dense:
+            return True
+        # Each run of the other must lie along one of these, and end inside it.
+        last = self._position(start)
+        for size, stride in other.runs:
+            step = self._position(stride)
+            if last is None or step is None or sum(map(bool, step)) != 1:
+                return False
+            last = [at + (size - 1) * by for at, by in zip(last, step, strict=True)]
+        return last is not None and all(at < size for at, (size, _) in zip(last, self.runs, strict=True))
 
     def once_each(self, geometry: Geometry) -> Geometry:
         """A view that has each element once, as like `geometry` in shape as it can be."""
@@ -64,22 +82,74 @@ class Footprint(NamedTuple):
         """Where a covered view lies when these elements are stored in their order, without gaps."""
         if self.is_dense:
             return Geometry(geometry.shape, geometry.strides, geometry.offset - self.offset)
-        strides = []
-        for stride in geometry.strides:
-            compact, before = 0, 1
-            for size, run_stride in self.runs:
-                if run_stride <= stride:
-                    compact = stride // run_stride * before
-                before *= size
-            strides.append(compact)
-        return Geometry(geometry.shape, tuple(strides), 0)
+        strides = tuple(map(self._compact, geometry.strides))
+        return Geometry(geometry.shape, strides, self._compact(geometry.offset - self.offset))
+
+    def _position(self, distance: int) -> list[int] | None:
+        """A distance in the storage as steps along each run, unless it ends in a gap."""
+        steps = []
+        for _, stride in reversed(self.runs):
+            step, distance = divmod(distance, stride)
+            steps.append(step)
+        return None if distance else steps[::-1]
+
+    def _compact(self, distance: int) -> int:
+        compact, below = 0, 1
+        # Only the stride of a dimension of size 1 can end in a gap, and it is never used.
+        for step, (size, _) in zip(self._position(distance) or (), self.runs, strict=False):
+            compact += step * below
+            below *= size
+        return compact
+
+
+class ByFootprint(Generic[T]):
+    """Things filed under parts of one storage.
+
+    A recurrent net saves thousands of slices of one tensor, so a search does not try them all: only the same
+    part, the widest and the latest. A miss costs memory, since something is then not shared.
+    """
+
+    __slots__ = ("_items", "_swept", "_widest")
+    _LATEST = 16
+
+    def __init__(self) -> None:
+        self._items: dict[Footprint, T] = {}
+        self._widest: Footprint | None = None
+        self._swept = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._items)
+
+    def get(self, footprint: Footprint) -> T | None:
+        return self._items.get(footprint)
+
+    def put(self, footprint: Footprint, item: T) -> T:
+        self._items[footprint] = item
+        if self._widest is None or footprint.count > self._widest.count:
+            self._widest = footprint
+        return item
+
+    def covering(self, footprint: Footprint) -> Iterator[T]:
+        if self._widest is not None:
+            near = dict.fromkeys([self._widest, *self._near(footprint)])
+            yield from (self._items[one] for one in near if one.covers(footprint))
+
+    def covered_by(self, footprint: Footprint) -> list[T]:
+        """Complete whenever `footprint` is the widest yet asked for."""
+        near = list(self._items) if footprint.count > self._swept else self._near(footprint)
+        self._swept = max(self._swept, footprint.count)
+        return [self._items[one] for one in near if footprint.covers(one)]
+
+    def _near(self, footprint: Footprint) -> list[Footprint]:
+        latest = list(itertools.islice(reversed(self._items), self._LATEST))
+        return [footprint, *latest] if footprint in self._items and footprint not in latest else latest
 
 
 def _runs(geometry: Geometry) -> list[tuple[int, int]]:
     return [run for run in zip(geometry.shape, geometry.strides, strict=True) if run[0] != 1 and run[1]]
 
 
-def _span(runs: "list[tuple[int, int]] | tuple[tuple[int, int], ...]") -> int:
+def _span(runs: Sequence[tuple[int, int]]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in runs)
 
 

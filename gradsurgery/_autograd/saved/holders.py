@@ -1,17 +1,19 @@
-"""What autograd keeps in place of a saved tensor, and what is known about the storage behind it."""
+"""What autograd keeps in place of a saved tensor, and which rule may replace it."""
 
-import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
-from gradsurgery._autograd.saved.codecs import Codec, Packed
+from gradsurgery._autograd.saved.codecs import Codec
 from gradsurgery._autograd.saved.geometry import Footprint, Geometry
+from gradsurgery._autograd.saved.origins import is_plain
+from gradsurgery._autograd.saved.pieces import Piece
 from gradsurgery._autograd.saved.roles import Role
 from gradsurgery._torch import internals
 from gradsurgery._torch.internals import Hooks
+
+if TYPE_CHECKING:
+    from gradsurgery._autograd.saved.records import Record, Share
 
 INPUT, OUTPUT, MODULE = range(3)  # Where rules overlap, the lowest wins.
 
@@ -26,14 +28,14 @@ class Claimant(Protocol):
     def replaced(self) -> None:
         """Backward used a replacement."""
 
-    def account(self, record: "Record") -> None:
-        """Backward is reading the first of the tensors that the rule was handed from this storage."""
+    def account(self, share: "Share") -> None:
+        """Backward is reading the first of the tensors that the rule was handed from one storage."""
 
     def warn(self, topic: str, message: str) -> None: ...
 
 
 class Claim(NamedTuple):
-    """A rule's right to a saved tensor. `geometry` is that of the site's tensor, if it has the same memory."""
+    """A rule's right to a saved tensor. `geometry` is where the site's tensor, or its copy, lies in that storage."""
 
     rank: int
     claimant: Claimant
@@ -44,135 +46,84 @@ class Claim(NamedTuple):
         return self.rank, self.claimant.order
 
 
-class Piece:
-    """Some elements of a storage in a packed form, from which every view of them can be restored."""
-
-    __slots__ = ("__weakref__", "_layout", "footprint", "packed")
-
-    def __init__(self, tensor: Tensor, geometry: Geometry, pack: Callable[[Tensor], Packed], *, flat: bool) -> None:
-        self.footprint = Footprint.of(geometry)
-        geometry = self.footprint.once_each(geometry)
-        self._layout = None if flat else self.footprint.compacted(geometry)
-        elements = geometry.on(tensor)
-        self.packed = pack(in_memory_order(elements) if flat else elements)
-
-    def restore(self, geometry: Geometry) -> Tensor:
-        values, layout = self.packed.restore(), self._layout
-        if layout is not None and values.stride() != layout.strides:
-            values = values.new_empty_strided(layout.shape, layout.strides).copy_(values)
-        shape, strides, offset = self.footprint.compacted(geometry)
-        return values.as_strided(shape, strides, offset + int(values.storage_offset()))
-
-
-def in_memory_order(tensor: Tensor) -> Tensor:
-    """A contiguous tensor. No copy for one that is only permuted, such as `channels_last`."""
-    if tensor.is_contiguous():
-        return tensor
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).contiguous()
-
-
-class Record:
-    """One storage at one version: who saved it, and which rules marked it as their output."""
-
-    __slots__ = ("__weakref__", "accounted", "dtype", "holders", "nbytes", "outputs", "storage", "version")
-
-    def __init__(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        self.storage = weakref.ref(storage)
-        self.nbytes = storage.nbytes()
-        self.version = internals.version(tensor)
-        self.dtype = tensor.dtype
-        self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
-        self.outputs: list[Claim] = []
-        self.accounted: set[int] = set()
-
-    def held_for(self, order: int) -> list["Holder"]:
-        return [one for one in self.holders if one.claim is not None and one.claim.claimant.order == order]
-
-    def bytes_of(self, order: int) -> tuple[int, int]:
-        """What the rule at position `order` was handed of this storage, and what it holds."""
-        holders = self.held_for(order)
-        kept = self._size([holder for holder in holders if holder.is_exact])
-        return self._size(holders), kept + self.packed_bytes(holders)
-
-    @staticmethod
-    def packed_bytes(holders: list["Holder"]) -> int:
-        pieces = {piece for holder in holders for piece in (holder.values, holder.mask) if piece is not None}
-        return sum(piece.packed.nbytes for piece in pieces)
-
-    def _size(self, holders: list["Holder"]) -> int:
-        prints = {holder.footprint for holder in holders}
-        widest = [one for one in prints if not any(other != one and other.covers(one) for other in prints)]
-        return min(self.nbytes, sum(one.count for one in widest) * self.dtype.itemsize)
-
-
 class Holder:
-    """Stands for one saved tensor. It starts with the original, which it may later trade for pieces."""
+    """Stands for one saved tensor. It starts with the original, which it may later trade for a piece."""
 
     __slots__ = (
-        "__weakref__", "claim", "detail", "footprint", "foreign", "geometry", "mask", "original", "outer", "record",
-        "role", "tracked", "values", "version", "watcher",
+        "__weakref__", "_foreign", "_outer", "_watcher", "claim", "detail", "draw", "footprint", "geometry",
+        "original", "piece", "record", "role", "share", "tracked", "version",
     )  # fmt: skip
 
     def __init__(self, tensor: Tensor, outer: Hooks | None) -> None:
         # Detached, or a saved output would keep its own node alive for ever.
         self.original: Tensor | None = tensor.detach()
-        self.watcher = self.original
+        self._watcher = self.original
         self.version = internals.version(tensor)
         self.tracked = tensor.requires_grad
-        self.outer = outer
-        self.foreign: tuple[Any] | None = None
+        self._outer = outer
+        self._foreign: tuple[Any] | None = None
         self.record: Record | None = None
+        self.share: Share | None = None
         self.claim: Claim | None = None
         self.role: Role | None = None
         self.detail: Any = None  # The bounds of a RANGE, or the count of INDICES.
-        self.values: Piece | None = None
-        self.mask: Piece | None = None
+        self.piece: Piece | None = None
 
-    def describe(self, record: Record, tensor: Tensor) -> None:
-        self.record = record
+    def describe(self, record: "Record", tensor: Tensor, draw: int) -> None:
+        """`draw` selects its rounding noise, which must not depend on when it is settled."""
+        self.record, self.draw = record, draw
         self.geometry = Geometry.of(tensor)
         self.footprint = Footprint.of(self.geometry)
-        record.holders.add(self)
 
     @property
     def is_exact(self) -> bool:
-        return self.original is not None or self.foreign is not None
+        return self.original is not None or self._foreign is not None
+
+    @property
+    def is_stale(self) -> bool:
+        return internals.version(self._watcher) != self.version
 
     def keep(self, tensor: Tensor) -> None:
         """Hold it exactly, through the hooks that the user had on, such as `save_on_cpu`."""
-        self.values = self.mask = None
-        if self.outer is None:
+        self._use(None)
+        if self._outer is None:
             self.original = tensor
-        elif self.foreign is None:
-            self.foreign = (self.outer[0](tensor),)
+        elif self._foreign is None:
+            self._foreign = (self._outer[0](tensor),)
             self._drop_original()
 
-    def trade(self, values: Piece | None, mask: Piece | None) -> None:
-        self.values, self.mask, self.foreign = values, mask, None
+    def trade(self, piece: Piece | None) -> None:
+        """Without a piece, backward gets only the shape."""
+        self._use(piece)
+        self._foreign = None
         self._drop_original()
 
     def restore(self) -> Tensor:
         # Hooks switch off autograd's own check, so this repeats it, in its words.
-        if internals.version(self.watcher) != self.version:
+        if self.is_stale:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"a {self.watcher.dtype} tensor is at version {internals.version(self.watcher)}; expected version "
+                f"a {self._watcher.dtype} tensor is at version {internals.version(self._watcher)}; expected version "
                 f"{self.version} instead. Hint: enable anomaly detection to find the operation that failed to "
                 "compute its gradient, with torch.autograd.set_detect_anomaly(True)."
             )
         if self.original is not None:
             return self.original
-        if self.foreign is not None and self.outer is not None:
-            return self.outer[1](self.foreign[0])
-        values, mask = (None if piece is None else piece.restore(self.geometry) for piece in (self.values, self.mask))
-        if values is None:
-            return self.watcher.new_zeros(()).expand(self.geometry.shape) if mask is None else mask
-        if mask is None:
-            return values
-        return torch.where(mask > 0, values.clamp(min=torch.finfo(values.dtype).tiny), values.clamp(max=0))
+        if self._foreign is not None and self._outer is not None:
+            return self._outer[1](self._foreign[0])
+        if self.piece is None:
+            return self._watcher.new_zeros(()).expand(self.geometry.shape)
+        return self.piece.restore(self.geometry)
+
+    def _use(self, piece: Piece | None) -> None:
+        if self.piece is not None:
+            self.piece.readers -= 1
+        if piece is not None:
+            piece.readers += 1
+        self.piece = piece
 
     def _drop_original(self) -> None:
-        if self.watcher.numel():
-            self.watcher = internals.version_watcher(self.watcher)
+        # A sparse tensor or a subclass cannot be emptied, so it stays for the in-place check.
+        if is_plain(self._watcher):
+            self._watcher = internals.version_watcher(self._watcher)
         self.original = None

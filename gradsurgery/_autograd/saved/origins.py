@@ -1,7 +1,9 @@
 """Where a saved tensor came from: a weight, a buffer, or a copy of some other tensor."""
 
+import math
 import re
-from collections.abc import Iterator
+import weakref
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -9,23 +11,22 @@ from torch import Tensor, nn
 from gradsurgery._torch import internals
 from gradsurgery._torch.internals import Node
 
-Edge = tuple[int, int]  # A node's sequence number, and which of its outputs.
-
 # Nodes whose result has the same values as their input. Autocast and `reshape` make such copies.
 _SAME_VALUES = re.compile(
     r"(ToCopy|Clone|(Unsafe)?View|ReshapeAlias|T|Transpose|Permute|Expand|(Uns|S)queeze|Alias|AsStrided"
     r"|Slice|Select|Split(WithSizes)?|Unbind|Cut)Backward\d?$"
 )
+_SAME_ORDER = re.compile(r"(ToCopy|Clone|(Unsafe)?View|ReshapeAlias|(Uns|S)queeze|Alias|Cut)Backward\d?$")
+_HALF = (torch.bfloat16, torch.float16)
+_GLANCE = 16
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its elements are just what its storage holds."""
-    ordinary = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    return ordinary and tensor.numel() > 0 and not (tensor.is_complex() or tensor.is_neg() or tensor.is_meta)
-
-
-def edge_of(tensor: Tensor) -> Edge | None:
-    return None if tensor.grad_fn is None else (internals.sequence_number(tensor.grad_fn), tensor.output_nr)
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    special = tensor.is_complex() or tensor.is_neg() or tensor.is_meta or tensor.is_quantized
+    return not special and tensor.numel() > 0 and internals.has_storage(tensor)
 
 
 def lineage(tensor: Tensor) -> Iterator[tuple[Node, int]]:
@@ -38,41 +39,95 @@ def lineage(tensor: Tensor) -> Iterator[tuple[Node, int]]:
         node, output = node.next_functions[0]
 
 
+def keeps_order(node: Node) -> bool:
+    return _SAME_ORDER.match(type(node).__name__) is not None
+
+
+def in_shape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+    """The same elements in the same order, where no copy is needed for that."""
+    if tensor.shape == shape:
+        return tensor
+    return tensor.detach().view(shape) if tensor.is_contiguous() and tensor.numel() == math.prod(shape) else None
+
+
+def is_copy(copy: Tensor, original: Tensor) -> bool:
+    """Whether autocast or `reshape` made `copy`. Without a history only the values can tell, so this is rare."""
+    is_cast = copy.dtype in _HALF and copy.dtype is not original.dtype
+    if not (is_cast or (copy.dtype is original.dtype and not original.is_contiguous())):
+        return False
+    with torch.no_grad(), internals.unseen_by_modes():
+        return copy.device == original.device and torch.equal(copy, original.to(copy.dtype))
+
+
 class Weights:
     """Recognises a model's parameters and buffers, with their views and autocast copies."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._modules_with_buffers = [one for one in model.modules() if any(True for _ in internals.own_buffers(one))]
-        self._known: tuple[set[int], set[torch.Size]] | None = None
+        self._census: _Census | None = None
 
     def forget(self) -> None:
         """Parameters may have been moved, frozen or materialised."""
-        self._known = None
+        self._census = None
 
-    def include(self, tensor: Tensor) -> bool:
+    def made(self, tensor: Tensor) -> bool:
+        """Whether it is a parameter, a view or copy of one, or a cast of a buffer."""
         base = internals.base_of(tensor)
         if isinstance(base, nn.Parameter):
             return True
         if tensor.requires_grad:
             return any(isinstance(getattr(node, "variable", None), nn.Parameter) for node, _ in lineage(tensor))
-        if self._known is None:
-            weights = [one for one in self._model.parameters() if type(one) is nn.Parameter and not one.is_sparse]
-            self._known = (
-                {_address(one) for one in weights},
-                {one.shape for one in weights if not one.requires_grad},
-            )
-        addresses, frozen_shapes = self._known
-        # Read afresh, since a forward may assign a new buffer.
-        buffers = [one for module in self._modules_with_buffers for one in internals.own_buffers(module)]
-        address = _address(tensor)
-        if address in addresses or any(is_plain(one) and _address(one) == address for one in buffers):
-            return True
-        # A cast of a frozen weight has no history. A wrong guess from its shape only leaves a tensor exact.
-        device = tensor.device.type
-        cast = torch.is_autocast_enabled(device) and tensor.dtype is torch.get_autocast_dtype(device)
-        return cast and (base.shape in frozen_shapes or any(one.shape == base.shape for one in buffers))
+        return base.dtype in _HALF and self._counted().has_cast(base)
+
+    def share_memory_with(self, tensor: Tensor) -> bool:
+        """Finds buffers and detached parameters. Slower, since a forward may assign a new buffer at any time."""
+        census, storage = self._counted(), tensor.untyped_storage()
+        buffers = (one for module in census.modules for one in internals.own_buffers(module))
+        return storage in census.storages or any(_storage(one) is storage for one in buffers)
+
+    def _counted(self) -> "_Census":
+        if self._census is None:
+            self._census = _Census(self._model)
+        return self._census
 
 
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+class _Census:
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = [one for one in model.modules() if next(internals.own_buffers(one), None) is not None]
+        self._tensors = [one for one in (*model.parameters(), *model.buffers()) if _storage(one) is not None]
+        self.storages = weakref.WeakSet(one.untyped_storage() for one in self._tensors)
+        self._casts: dict[torch.dtype, tuple[int, set[Hashable]]] = {}
+
+    def has_cast(self, tensor: Tensor) -> bool:
+        """The cast of a frozen weight has no history, so it is known by its looks."""
+        dtype, looks = tensor.dtype, _looks(tensor, tensor.dtype)
+        made_at, known = self._casts.get(dtype, (-1, set()))
+        if looks not in known and made_at != (now := sum(map(internals.version, self._weights(dtype)))):
+            known = {_looks(view, dtype) for one in self._weights(dtype) for view in _usual_views(one.detach())}
+            self._casts[dtype] = now, known
+        return looks in known
+
+    def _weights(self, cast: torch.dtype) -> Iterator[Tensor]:
+        wider = (one for one in self._tensors if one.dtype is not cast and one.is_floating_point())
+        return (one for one in wider if (one.is_cpu or not one.requires_grad) and not one.is_inference())
+
+
+def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
+    ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return tensor.untyped_storage() if ordinary and tensor.numel() else None
+
+
+def _usual_views(weight: Tensor) -> list[Tensor]:
+    if weight.dim() != 2:
+        return [weight]
+    rows, width = weight.shape
+    packed = [weight[:width], weight[width:], weight[2 * width :], weight[width:-width]] if rows == 3 * width else []
+    return [weight, weight.T, *packed]  # Attention splits its packed projection in these ways.
+
+
+def _looks(tensor: Tensor, dtype: torch.dtype) -> Hashable:
+    """Off a CPU no value is read. A wrong guess from the shape alone only leaves a tensor exact."""
+    if not tensor.is_cpu or tensor.dim() == 0:
+        return tensor.shape
+    first = tensor[(0,) * (tensor.dim() - 1) + (slice(_GLANCE),)]
+    return tensor.shape[1:], *first.to(dtype).tolist()

@@ -9,7 +9,7 @@ free only on a CPU.
 """
 
 from dataclasses import dataclass
-from math import inf, nan, sqrt
+from math import inf, nan
 
 import torch
 from torch import Tensor
@@ -21,12 +21,16 @@ from gradsurgery._autograd.saved.noise import RoundingNoise
 # elements they cost an eighth of a bit each.
 GROUP_SIZE = 512
 
-_HAS_NEGATIVE_INF, _HAS_POSITIVE_INF, _HAS_NAN = 1, 2, 4
+# Scores are masked with -1e4, -1e9, `finfo.min` or -inf. A minimum this far below the rest is taken for that.
+_MASK_DEPTH, _MASK_RATIO = 5000, 50
+_MASK_SPREAD = 0.998  # A mask that was added leaves values that differ a little.
+
+_HAS_MASK, _HAS_POSITIVE_INF, _HAS_NAN = 1, 2, 4
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class _PlainGrid:
-    """Levels for groups whose values are all finite and far from overflow. One row for each group."""
+    """Levels for groups whose values are all finite and unmasked. One row for each group."""
 
     low: Tensor
     step: Tensor
@@ -39,7 +43,7 @@ class _PlainGrid:
         step = high.sub_(low).div_(top_code).clamp_min_(limits.tiny)
         # One test is enough. A non-finite element makes its step inf or NaN, and near overflow floats lie so
         # far apart that only a constant group has a step this small.
-        return cls(low, step) if step.max().item() < sqrt(limits.max) else None
+        return cls(low, step) if step.max().item() * top_code < _MASK_DEPTH else None
 
     @property
     def nbytes(self) -> int:
@@ -60,34 +64,40 @@ class _PlainGrid:
 class _GuardedGrid:
     """Levels for any values, with the methods of `_PlainGrid`.
 
-    A group that holds -inf reserves its first code for it, and one that holds +inf or NaN its last code. The
-    finite elements share the rest. Distances are halved, since `high - low` can overflow.
+    A group with masked elements reserves its first code for them, and one with +inf or NaN its last code. The
+    other elements share the rest. Distances are halved, since `high - low` can overflow.
     """
 
     low: Tensor
     high: Tensor
+    mask_value: Tensor
     flags: Tensor
     top_code: int
 
     @classmethod
     def fit(cls, groups: Tensor, top_code: int) -> "_GuardedGrid":
-        low = groups.nan_to_num(inf, inf, inf).amin(1, keepdim=True)
         high = groups.nan_to_num(-inf, -inf, -inf).amax(1, keepdim=True)
+        unmasked = groups.nan_to_num(inf, inf, -inf)
+        least = unmasked.amin(1, keepdim=True)
+        above = unmasked.masked_fill_(unmasked <= least * _MASK_SPREAD, inf).amin(1, keepdim=True)
+        has_mask = least.isneginf() | (least < -_MASK_DEPTH - _MASK_RATIO * torch.maximum(high.abs(), above.abs()))
+        low, mask_value = torch.where(has_mask, above, least), least.masked_fill(~has_mask, -inf)
         largest = groups.amax(1, keepdim=True)
-        flags = groups.isneginf().any(1, keepdim=True).to(torch.uint8) * _HAS_NEGATIVE_INF
+        flags = has_mask.to(torch.uint8) * _HAS_MASK
         flags.add_(largest.isposinf(), alpha=_HAS_POSITIVE_INF).add_(largest.isnan(), alpha=_HAS_NAN)
         # The bounds are infinite in a group with no finite element.
-        return cls(low.nan_to_num_(0, 0, 0), high.nan_to_num_(0, 0, 0), flags, top_code)
+        return cls(low.nan_to_num_(0, 0, 0), high.nan_to_num_(0, 0, 0), mask_value, flags, top_code)
 
     @property
     def nbytes(self) -> int:
-        return self.low.nbytes + self.high.nbytes + self.flags.nbytes
+        return self.low.nbytes + self.high.nbytes + self.mask_value.nbytes + self.flags.nbytes
 
     def encode(self, groups: Tensor, noise: Tensor, out: Tensor) -> Tensor:
         first_code, _, half_step = self._finite_levels()
+        masked = groups <= self.mask_value * _MASK_SPREAD
         torch.add(self.low * -0.5, groups, alpha=0.5, out=out)
         torch.addcdiv(noise, out, half_step, out=out)
-        return out.add_(first_code).nan_to_num_(self.top_code, self.top_code, 0)
+        return out.add_(first_code).masked_fill_(masked, 0).nan_to_num_(self.top_code, self.top_code)
 
     def decode_(self, codes: Tensor) -> None:
         first_code, steps, half_step = self._finite_levels()
@@ -95,14 +105,14 @@ class _GuardedGrid:
         below, above = codes < 0, codes > steps
         codes.mul_(half_step)
         torch.minimum((self.low + codes).add_(codes), self.high, out=codes)
-        codes.masked_fill_(below, -inf)
+        torch.where(below, self.mask_value, codes, out=codes)
         last_value = torch.full_like(self.low, inf).masked_fill_(self.flags >= _HAS_NAN, nan)
         torch.where(above, last_value, codes, out=codes)
 
     def _finite_levels(self) -> tuple[Tensor, Tensor, Tensor]:
         """The code of `low`, the number of steps from there to `high`, and half a step."""
         dtype = self.low.dtype
-        first_code = (self.flags & _HAS_NEGATIVE_INF).to(dtype)
+        first_code = (self.flags & _HAS_MASK).to(dtype)
         steps = self.top_code - first_code - (self.flags >= _HAS_POSITIVE_INF).to(dtype)
         half_range = torch.sub(self.high * 0.5, self.low, alpha=0.5)
         return first_code, steps, half_range.div_(steps).clamp_min_(torch.finfo(dtype).tiny)

@@ -1,79 +1,111 @@
-"""What backward does with a saved tensor, told from the node and the slot that hold it."""
+"""What backward does with a saved tensor, told from the node and the slot that hold it.
+
+Only what is listed here is rounded by a built-in. An op that is not listed keeps its tensors exact.
+"""
 
 import enum
 import functools
+import math
 import re
+from types import CodeType
 
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from gradsurgery._torch.internals import REENTRANT_NODE, Node, saved_number
+from gradsurgery._torch import internals
+from gradsurgery._torch.internals import Node
 
 
 class Role(enum.Enum):
     VALUE = enum.auto()  # An operand or result whose rounding errors average out.
     STATISTIC = enum.auto()  # Not an activation: no rule replaces it.
-    FRAGILE = enum.auto()  # Exponentiated, inverted or tested for equality: no built-in rounds it.
+    FRAGILE = enum.auto()  # Exponentiated, inverted, tested for equality, or unknown: no built-in rounds it.
     SENSITIVE = enum.auto()  # Needs a small relative error, which a cast has and a grid of integers has not.
+    PROBABILITY = enum.auto()  # A VALUE, unless the next op takes its logarithm or divides by it.
     SIGN = enum.auto()  # Only compared with zero.
-    SIGNED_VALUE = enum.auto()  # The result of an in-place op on a view, which autograd hides. Often a ReLU.
     RANGE = enum.auto()  # Only compared with two bounds.
     UNREAD = enum.auto()  # Only its shape is used.
     INDICES = enum.auto()  # Positions in the pooled dimensions of the node's input.
     MAYBE_MASK = enum.auto()  # A constant factor, which is how dropout keeps its mask on a CPU.
 
 
-# The first row that matches "<node> <slot>" holds.
+# The first row that matches all of "<node> <slot>" holds. Nodes are named without their "Backward0".
 _TABLE = [
-    (re.compile(pattern), role)
-    for pattern, role in [
-        (r".*(Batch|Layer|Group|Rms)Norm.* input$", Role.VALUE),
-        (r".*(Batch|Layer|Group|Rms)Norm", Role.STATISTIC),
-        (r"WeightNorm|Rrelu.* noise", Role.STATISTIC),
-        (r".*Attention.* (query|key|value|output)$", Role.VALUE),
-        (r".*Attention|.*Rnn|.*Lstm|.*Gru|CompiledFunction", Role.FRAGILE),
-        (r"(Adaptive|Fractional)?MaxPool[23]D.* result1", Role.INDICES),
-        (r"((Adaptive|Fractional)MaxPool[23]D|MaxPool[23]DWithIndices)Backward0 self", Role.UNREAD),
-        (
-            r"((Adaptive)?AvgPool[23]D|NllLoss(2D)?|(Reflection|Replication)Pad.D|Gather)Backward0 self",
-            Role.UNREAD,
-        ),
-        (r"(Relu|LeakyRelu)Backward", Role.SIGN),
-        (r"HardtanhBackward0", Role.RANGE),
-        (
-            r".*(Softmax.*Data|LogSoftmax|Logsumexp|Logcumsumexp|Logaddexp|Ctc|CrossEntropy|MaxPool)",
-            Role.FRAGILE,
-        ),
-        (r"A?[mM](in|ax)|Fm(in|ax)|(Nan)?[mM]edian|(Scatter|Index)Reduce|Clamp|Threshold", Role.FRAGILE),
-        (
-            r".*(Linalg|Cholesky|Triangular|Svd|Det|Lu|Qr|Inverse|Norm|[dD]ist|Std|Var|GridSampl)",
-            Role.FRAGILE,
-        ),
-        (r"(A(cosh?|sin|tanh)|Erfinv|Logit|Tan|Fmod|Remainder|(Cum)?[pP]rod)Backward", Role.FRAGILE),
-        (r".*Loss|Div.* other|Log(2|10|1P)?Backward|Sqrt|Rsqrt|Reciprocal|Atan2|Xlog|Pow", Role.SENSITIVE),
-        (
-            r"Abs|Sin|Cos|Sgn|Copysign|Rrelu|Prelu|.*shrink|Hardsigmoid|Lgamma|Digamma|Special|Hypot",
-            Role.SENSITIVE,
-        ),
-        (r".* (result\d|buffer|noise)$", Role.FRAGILE),
+    (re.compile(f"({nodes}) ({slots})"), role)
+    for nodes, slots, role in [
+        (r"\w*(Batch|Layer|Group|Rms)Norm\w*", "input", Role.VALUE),
+        (r"\w*(Batch|Layer|Group|Rms|Weight)Norm\w*", ".*", Role.STATISTIC),
+        (r"Rrelu\w*", "noise", Role.STATISTIC),
+        (r"\w*Attention\w*", "query|key|value|output", Role.VALUE),
+        (r"Mm|Bmm|Mv|V?[dD]ot|Add(mm|mv|bmm|r|cmul)|Baddbmm|Matmul|GroupedMm|Trilinear", ".*", Role.VALUE),
+        (r"(Mkldnn)?Linear|\w*Conv\w*|Mul|Lerp|Glu|Gelu|Silu|Mish|Softplus|Tanh|Hardswish", ".*", Role.VALUE),
+        (r"Elu|Celu|Erfc?", ".*", Role.VALUE),
+        (r"Div", "self", Role.VALUE),
+        (r"Sigmoid|(Safe|Masked)?Softmax", "result", Role.PROBABILITY),
+        (r"(Leaky)?Relu", ".*", Role.SIGN),
+        (r"Hardtanh", "self", Role.RANGE),
+        (r"(Adaptive|Fractional)MaxPool[23]D|MaxPool[23]DWithIndices", "result1", Role.INDICES),
+        (r"(Adaptive|Fractional)MaxPool[23]D|MaxPool[23]DWithIndices", "self", Role.UNREAD),
+        (r"(Adaptive)?AvgPool[23]D|NllLoss(2D)?|(Reflection|Replication)Pad.D|Gather", "self", Role.UNREAD),
+        (r"Exp(2|m1)?|Reciprocal|Abs|Atan|Asinh|PreluKernel|Rrelu\w*", ".*", Role.SENSITIVE),
     ]
 ]
+_AMPLIFIES = re.compile(r"Log(2|10|1P|it)?|Xlogy|Div|Pow|R?[sS]qrt|Reciprocal|Clamp\w*|\w*CrossEntropy\w*")
+
+# Autograd hides the node of an in-place op on a view, such as a ReLU after a 3-D `Linear`. The caller tells.
+_BY_CALLER = {
+    function.__code__: role
+    for functions, role in [
+        ((F.relu, F.leaky_relu), Role.SIGN),
+        ((F.silu, F.mish, F.hardswish), Role.VALUE),
+        ((F.dropout,), Role.MAYBE_MASK),
+    ]
+    for function in functions
+}
+_BROADCAST = 4
+
+
+def role_by_caller(code: CodeType | None, tensor: Tensor) -> Role | None:
+    if code is F.rms_norm.__code__ and tensor.shape[-1:] == (1,):
+        return Role.STATISTIC  # On a CPU this norm is made of ordinary ops.
+    return None if code is None else _BY_CALLER.get(code)
 
 
 def role_of(node: Node, slot: str, tensor: Tensor, *, tracked: bool) -> Role:
     """`tracked` says whether the tensor had a history when it was saved."""
-    name = type(node).__name__
     if isinstance(node, BackwardCFunction):
         # Of a Function written in Python nothing is known, but its statistics are among its intermediates.
-        plain = name == REENTRANT_NODE or (tracked and not name.startswith("CompiledFunction"))
-        return Role.VALUE if plain else Role.FRAGILE
-    if name == "PowBackward0" and saved_number(node, "exponent") in (2, 3):
+        compiled = type(node).__name__.startswith("CompiledFunction")
+        return Role.SENSITIVE if tracked and not compiled else Role.FRAGILE
+    name = _name(type(node))
+    if _is_small_power(node):
         return Role.VALUE
-    if name == "MulBackward0" and not tracked and tensor.is_cpu:
-        return Role.MAYBE_MASK
+    if name == "Elu" and internals.saved_number(node, "alpha") != 1:
+        return Role.SENSITIVE  # Its slope jumps at 0.
+    if name == "Mul":
+        if tensor.numel() * _BROADCAST <= math.prod(internals.result_shape(node)):
+            return Role.SENSITIVE  # Little to gain, and each error is repeated instead of averaged.
+        return Role.VALUE if tracked else Role.MAYBE_MASK
     return _look_up(name, slot)
+
+
+def amplifies(node: Node) -> bool:
+    """Whether its gradient grows without bound as its input nears 0, and with it any error in that input."""
+    return _AMPLIFIES.fullmatch(_name(type(node))) is not None and not _is_small_power(node)
+
+
+def _is_small_power(node: Node) -> bool:
+    return type(node).__name__ == "PowBackward0" and internals.saved_number(node, "exponent") in (2, 3)
+
+
+@functools.lru_cache(1024)
+def _name(kind: type) -> str:
+    return re.sub(r"Backward\d*$", "", kind.__name__)
 
 
 @functools.cache
 def _look_up(name: str, slot: str) -> Role:
-    return next((role for pattern, role in _TABLE if pattern.match(f"{name} {slot}")), Role.VALUE)
+    if "Backward" in name:  # The derivative of a derivative.
+        return Role.FRAGILE
+    return next((role for pattern, role in _TABLE if pattern.fullmatch(f"{name} {slot}")), Role.FRAGILE)

@@ -1,5 +1,7 @@
 """Chooses the form in which a saved tensor is held, once its rule and its role are known."""
 
+import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -8,89 +10,98 @@ from torch import Tensor
 from gradsurgery._autograd.saved.bits import pack_mask
 from gradsurgery._autograd.saved.codecs import TINY, Codec, Mask, Packed, narrowed
 from gradsurgery._autograd.saved.geometry import Footprint, Geometry
-from gradsurgery._autograd.saved.holders import Claim, Holder, Piece, Record, in_memory_order
+from gradsurgery._autograd.saved.holders import Claim, Holder
+from gradsurgery._autograd.saved.pieces import Piece, Verbatim, in_memory_order
+from gradsurgery._autograd.saved.records import Share
 from gradsurgery._autograd.saved.roles import Role
 
+_VALUES = "values"
 
-def settle(holder: Holder, tensor: Tensor, record: Record, claim: Claim, draw: int) -> None:
+
+def settle(holder: Holder, tensor: Tensor, claim: Claim, share: Share) -> None:
     """`tensor` is the original. A storage is packed once for a rule, however many save it."""
-    codec, role = claim.claimant.codec, holder.role
-    mates = [other for other in record.held_for(claim.claimant.order) if other is not holder]
+    codec = claim.claimant.codec
     if not codec.built_in:
         if tensor.is_floating_point():
-            holder.trade(_values(holder, tensor, record, claim, mates, draw), None)
+            holder.trade(_values(holder, tensor, claim, share))
         else:
             holder.keep(tensor)
-        return
-    if role is Role.UNREAD:
-        holder.trade(None, None)
-    elif any(_keeps_exactly(other, holder) for other in mates):
+    elif holder.role is Role.UNREAD:
+        holder.trade(None)
+    elif share.keeps_exactly(holder.footprint):
         holder.keep(tensor)  # Its memory stays anyway.
-    elif (mask := _lossless(holder, tensor, codec, mates)) is not None:
-        holder.trade(None, mask)
-    elif not _may_round(role, tensor, codec):
-        holder.keep(tensor)
-        for other in mates:
-            if not other.is_exact and holder.footprint.covers(other.footprint):
-                other.keep(other.geometry.on(tensor))
+    elif (piece := _lossless(holder, tensor, codec, share) or _rounded(holder, tensor, claim, share)) is not None:
+        holder.trade(piece)
+        share.traded.add(holder)
     else:
-        signed = role is Role.SIGNED_VALUE and codec.coarse
-        signs = Piece(tensor, holder.geometry, Mask.of_signs, flat=True) if signed else None
-        holder.trade(_values(holder, tensor, record, claim, mates, draw), signs)
+        holder.keep(tensor)
+        share.add_exact(holder)
+        for other in share.traded.take_within(holder.footprint):
+            if other.share is share:
+                other.keep(other.geometry.on(tensor))
 
 
-def _keeps_exactly(other: Holder, holder: Holder) -> bool:
-    return other.role is not None and other.is_exact and other.footprint.covers(holder.footprint)
-
-
-def _may_round(role: Role | None, tensor: Tensor, codec: Codec) -> bool:
-    if not tensor.is_floating_point() or not codec.shrinks(tensor) or role in (Role.FRAGILE, Role.RANGE):
-        return False
-    return not (codec.coarse and role in (Role.SENSITIVE, Role.SIGN))
-
-
-def _lossless(holder: Holder, tensor: Tensor, codec: Codec, mates: list[Holder]) -> Piece | None:
+def _lossless(holder: Holder, tensor: Tensor, codec: Codec, share: Share) -> Piece | None:
     """A small form that gives backward exactly what it needs, where there is one."""
     if holder.footprint.count < TINY:
         return None
-    pack: Callable[[Tensor], Packed]
-    role, detail = holder.role, holder.detail
-    for other in mates:
-        same_need = other.role is role and other.detail == detail and other.values is None
-        if same_need and other.mask is not None and other.mask.footprint.covers(holder.footprint):
-            return other.mask
-    if tensor.dtype is torch.bool:
-        pack = lambda flags: Mask(pack_mask(flags), flags.shape, torch.bool)  # noqa: E731
-    elif role is Role.SIGN and codec.coarse:  # A cast keeps the sign, and the next layer shares it.
-        pack = Mask.of_signs
-    elif role is Role.RANGE and abs(detail[0]) + abs(detail[1]) < torch.finfo(tensor.dtype).max:
-        pack = lambda values: Mask.of_range(values, *detail)  # noqa: E731
-    elif role is Role.INDICES and detail is not None:
-        pack = lambda indices: narrowed(indices, detail)  # noqa: E731
-    elif role is Role.MAYBE_MASK and tensor.is_floating_point():
-        mask = Mask.of_two_values(in_memory_order(holder.footprint.once_each(holder.geometry).on(tensor)))
-        if mask is None:
-            return None
-        pack = lambda _: mask  # noqa: E731
-    else:
-        return None
-    return Piece(tensor, holder.geometry, pack, flat=True)
-
-
-def _values(holder: Holder, tensor: Tensor, record: Record, claim: Claim, mates: list[Holder], draw: int) -> Piece:
-    pieces = {other.values for other in mates if other.values is not None}
-    for piece in pieces:
-        if piece.footprint.covers(holder.footprint):
-            return piece
-    codec = claim.claimant.codec
-    geometry = claim.geometry or holder.geometry
-    wanted = Footprint.of(geometry)
-    stored = wanted.count + sum(piece.footprint.count for piece in pieces if not wanted.covers(piece.footprint))
-    if claim.geometry is None and stored * record.dtype.itemsize > record.nbytes:
-        # Overlapping views would together take more than the storage itself.
-        geometry = Geometry((record.nbytes // record.dtype.itemsize,), (1,), 0)
-    piece = Piece(tensor, geometry, lambda elements: codec.pack(elements, draw), flat=codec.built_in)
-    for other in mates:
-        if other.values is not None and piece.footprint.covers(other.footprint):
-            other.values = piece
+    form = None if tensor.dtype is torch.bool else (holder.role, holder.detail)
+    piece = share.find(form, holder.footprint)
+    if piece is None and (pack := _lossless_packer(holder, tensor, codec)) is not None:
+        piece = Piece(tensor, holder.geometry, pack, flat=True)
+        share.add_piece(form, piece)
     return piece
+
+
+def _lossless_packer(holder: Holder, tensor: Tensor, codec: Codec) -> Callable[[Tensor], Packed] | None:
+    role, detail = holder.role, holder.detail
+    if tensor.dtype is torch.bool:
+        return lambda flags: Mask(pack_mask(flags), flags.shape, torch.bool)
+    if role is Role.INDICES and detail is not None:
+        return lambda indices: narrowed(indices, detail)
+    if not tensor.is_floating_point():
+        return None
+    if role is Role.SIGN and codec.coarse:  # A cast keeps the sign, and the next layer shares it.
+        return Mask.of_signs
+    if role is Role.RANGE and abs(detail[0]) + abs(detail[1]) < torch.finfo(tensor.dtype).max:
+        return lambda values: Mask.of_range(values, *detail)
+    if role is Role.MAYBE_MASK and tensor.is_cpu:
+        mask = Mask.of_two_values(in_memory_order(holder.footprint.once_each(holder.geometry).on(tensor)))
+        return None if mask is None else lambda _: mask
+    return None
+
+
+def _rounded(holder: Holder, tensor: Tensor, claim: Claim, share: Share) -> Piece | None:
+    codec, role = claim.claimant.codec, holder.role
+    if not tensor.is_floating_point() or role in (Role.FRAGILE, Role.RANGE):
+        return None
+    if codec.coarse and role in (Role.SENSITIVE, Role.SIGN):
+        return None
+    if codec.shrinks(Footprint.of(claim.geometry or holder.geometry).count, tensor.dtype):
+        return _values(holder, tensor, claim, share)
+    return share.find(_VALUES, holder.footprint)  # Kept exact, a tiny view would hold all of its storage.
+
+
+def _values(holder: Holder, tensor: Tensor, claim: Claim, share: Share) -> Piece:
+    codec, geometry = claim.claimant.codec, claim.geometry or holder.geometry
+    pack = functools.partial(codec.pack, draw=holder.draw)
+    count = Footprint.of(geometry).count
+    if (piece := share.find(_VALUES, holder.footprint)) is not None:
+        return piece
+    if not codec.built_in and geometry == holder.geometry and math.prod(geometry.shape) != count:
+        return Verbatim(tensor, pack)
+    capacity = share.record.nbytes // tensor.element_size()
+    share.stored += count
+    if codec.built_in and count < capacity < share.stored:
+        geometry = Geometry((capacity,), (1,), 0)  # Overlapping views would together take more than the storage.
+    piece = Piece(tensor, geometry, pack, flat=codec.built_in)
+    share.add_piece(_VALUES, piece)
+    if share.stored > count:
+        _replace_narrower(piece, share)
+    return piece
+
+
+def _replace_narrower(piece: Piece, share: Share) -> None:
+    for other in share.traded.within(piece.footprint):
+        if other.share is share and other.piece is not None and type(other.piece.packed) is type(piece.packed):
+            other.trade(piece)

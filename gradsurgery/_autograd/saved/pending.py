@@ -1,0 +1,83 @@
+"""Saved tensors whose role is not known yet.
+
+A pack hook is not told which op is saving, and some ops fill a tensor only after saving it. So a holder keeps
+the original until its node turns up in the graph behind a later tensor, usually one op on.
+"""
+
+import enum
+import math
+import weakref
+from collections.abc import Iterable, Iterator
+
+from gradsurgery._autograd.saved.holders import MODULE, Holder
+from gradsurgery._autograd.saved.roles import Role, amplifies, role_of
+from gradsurgery._torch import internals
+from gradsurgery._torch.internals import Node
+
+
+class Next(enum.Enum):
+    """The nearest op that saved something on the way on from a node."""
+
+    UNFINISHED = enum.auto()  # It is the one that is saving now, and will be seen later.
+    UNSEEN = enum.auto()  # It lies beyond the rule's reach.
+    SMOOTH = enum.auto()
+    AMPLIFYING = enum.auto()
+
+
+class Pending:
+    def __init__(self) -> None:
+        self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+        self._since = 0
+        self._walked: set[int] = set()
+
+    def start_afresh(self) -> None:
+        """Called where no op is under way."""
+        self._walked.clear()
+        if not self.holders:
+            self._since = internals.next_sequence_number()
+
+    def identify(self, starts: Iterable[Node], after: Next) -> Iterator[Holder]:
+        """Give their roles to the holders in these nodes and behind them."""
+        stack = [(node, after) for node in starts]
+        # The op that is saving may add to its own node, which is where such a walk starts.
+        seen: set[int] = set()
+        while stack and self.holders:
+            node, after = stack.pop()
+            number = -1 if node is None else internals.sequence_number(node)
+            if number < self._since or number in self._walked or number in seen:
+                continue
+            (seen if after is Next.UNFINISHED else self._walked).add(number)
+            slots = [(slot, one) for slot, one in internals.saved_slots(node) if isinstance(one, Holder)]
+            for slot, holder in slots:
+                if holder.role is None and holder in self.holders:
+                    holder.role = _role(node, slot, holder, after)
+                    if holder.role is not None:
+                        holder.detail = _detail(node, holder.role, dict(slots))
+                        self.holders.discard(holder)
+                        yield holder
+            if slots:
+                after = Next.AMPLIFYING if amplifies(node) else Next.SMOOTH
+            stack += [(before, after) for before, _ in node.next_functions]
+
+
+def _role(node: Node, slot: str, holder: Holder, after: Next) -> Role | None:
+    assert holder.original is not None
+    role = role_of(node, slot, holder.original, tracked=holder.tracked)
+    if role is not Role.PROBABILITY:
+        return role
+    if after is Next.UNFINISHED:
+        return None
+    if after is Next.AMPLIFYING:
+        return Role.FRAGILE
+    # What a module returns may well go into a logarithm, but a rule on this very tensor is taken at its word.
+    by_module = holder.claim is not None and holder.claim.rank == MODULE
+    return Role.SENSITIVE if after is Next.UNSEEN and by_module else Role.VALUE
+
+
+def _detail(node: Node, role: Role, slots: dict[str, Holder]) -> object:
+    if role is Role.RANGE:
+        return internals.saved_number(node, "min_val"), internals.saved_number(node, "max_val")
+    pooled = slots.get("self")
+    if role is Role.INDICES and pooled is not None and pooled.record is not None:
+        return math.prod(pooled.geometry.shape[-3 if "3D" in type(node).__name__ else -2 :])
+    return None

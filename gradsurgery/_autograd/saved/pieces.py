@@ -1,0 +1,66 @@
+"""Part of a storage in a packed form, from which every view of that part can be restored."""
+
+import functools
+import weakref
+from collections.abc import Callable
+
+from torch import Tensor
+
+from gradsurgery._autograd.saved.codecs import Packed
+from gradsurgery._autograd.saved.geometry import Footprint, Geometry
+from gradsurgery._torch import internals
+
+
+class Piece:
+    """With `flat`, `pack` gets the elements in the order of their memory, and otherwise in their own shape."""
+
+    __slots__ = ("__weakref__", "_layout", "_restored", "_unread", "footprint", "packed", "readers")
+
+    def __init__(self, tensor: Tensor, geometry: Geometry, pack: Callable[[Tensor], Packed], *, flat: bool) -> None:
+        self.footprint = Footprint.of(geometry)
+        geometry = self.footprint.once_each(geometry)
+        self._layout = None if flat else self.footprint.compacted(geometry)
+        elements = geometry.on(tensor)
+        self.packed = pack(in_memory_order(elements) if flat else elements)
+        self.readers = self._unread = 0
+        self._restored: Tensor | None = None
+
+    def restore(self, geometry: Geometry) -> Tensor:
+        values = self._unpacked() if self._restored is None else self._restored
+        if self._restored is None and self.readers > 1 and internals.backward_id() != internals.NO_BACKWARD:
+            # Unpacked once for all its readers. Not all of them need take part in this backward.
+            self._restored, self._unread = values, self.readers
+            internals.after_this_backward(functools.partial(_drop_restored, weakref.ref(self)))
+        self._unread -= 1
+        if self._unread <= 0:
+            self._restored = None
+        shape, strides, offset = self.footprint.compacted(geometry)
+        return values.as_strided(shape, strides, offset + int(values.storage_offset()))
+
+    def _unpacked(self) -> Tensor:
+        values, layout = self.packed.restore(), self._layout
+        if layout is None or values.stride() == layout.strides:
+            return values
+        return values.new_empty_strided(layout.shape, layout.strides).copy_(values)
+
+
+class Verbatim(Piece):
+    """A user's replacement for a view that repeats elements. It need not repeat them, so no other view can use it."""
+
+    def __init__(self, tensor: Tensor, pack: Callable[[Tensor], Packed]) -> None:
+        self.packed, self.readers = pack(tensor), 0
+
+    def restore(self, geometry: Geometry) -> Tensor:
+        return self.packed.restore()
+
+
+def _drop_restored(reference: "weakref.ref[Piece]") -> None:
+    if (piece := reference()) is not None:
+        piece._restored = None
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """A contiguous tensor. No copy for one that is only permuted, such as `channels_last`."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).contiguous()
