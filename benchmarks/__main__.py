@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-NAMES = ("speed", "kinds", "memory", "learning", "monitoring", "editing")
+NAMES = ("speed", "functions", "kinds", "memory", "learning", "monitoring", "editing", "loading")
 
 
 def main(names: list[str]) -> int:

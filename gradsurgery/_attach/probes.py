@@ -23,17 +23,21 @@ class Probe:
         _probes[self._number] = self
         # A tensor, so that blocks which differ only in their probes share one compiled graph.
         with torch.inference_mode(False):
-            self._token = torch.tensor(self._number, device="cpu")
+            self.token = torch.tensor(self._number, device="cpu")
 
     def __call__(self, grad: Tensor) -> Tensor:
         if is_compiling():
-            torch.ops.gradsurgery.probe.default(grad, self._token)
+            send_to_probe(self.token, grad)
             return grad
         if self._notify is not None:
             self._notify()
         if self._context.measuring and self._gauge is not None:
             self._gauge.add_activation(unscaled(norms.norm(grad.detach()), self._context.loss_scale()))
         return grad
+
+
+def send_to_probe(token: Tensor, grad: Tensor) -> None:
+    torch.ops.gradsurgery.probe.default(grad, token)
 
 
 def _run_probe(grad: Tensor, token: Tensor) -> None:

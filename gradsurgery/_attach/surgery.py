@@ -80,8 +80,9 @@ class Surgery:
                 if earlier is not None:
                     rules[-1].continue_from(earlier)
                 unjudged += [rules[-1]] if earlier is None or earlier in self._unjudged else []
-        if self.plan is not None:
-            self.monitor.order.stop()
+        earlier_monitor = None if self.plan is None else self.monitor
+        if earlier_monitor is not None:
+            earlier_monitor.order.stop()
         self.plan, self.rules, self._unjudged, self._budgets, self._wired = (
             plan,
             rules,
@@ -89,7 +90,7 @@ class Surgery:
             budgets,
             None,
         )
-        self.monitor: Monitor = Monitor(plan, context, meter)
+        self.monitor: Monitor = Monitor(plan, context, meter, earlier_monitor)
         _attached.add(self)
         for warning in plan.warnings:
             context.warn(warning, warning)
@@ -140,7 +141,7 @@ class Surgery:
             self.monitor.order.start()
 
     def before_backward(self, loss: Tensor) -> None:
-        self.context.aliases.check([loss])
+        self.context.aliases.check_forward([loss])
         self._saver.finish([loss])
 
     def end_batch(self) -> None:

@@ -7,6 +7,7 @@ sits inside the user's own hooks, so that a hook which reads the output counts a
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -49,8 +50,8 @@ class _Opener(StandIn):
         self._gate, self._root = gate, root
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        root = self._root
-        self._gate.is_open = root is None or getattr(root.forward, "__name__", None) != REDIRECTED_FORWARD
+        forward = None if self._root is None else self._root.forward
+        self._gate.is_open = not (isinstance(forward, FunctionType) and forward.__name__ == REDIRECTED_FORWARD)
         try:
             return self.__wrapped__(*args, **kwargs)
         finally:

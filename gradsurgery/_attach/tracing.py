@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch
+
+from gradsurgery._attach import observe
 from gradsurgery._autograd import traced_aliases
 from gradsurgery._torch import internals
 
@@ -21,7 +24,7 @@ def prepare() -> None:
     At a graph break inside a module, the compiler would otherwise make graphs of the pieces of its tap. They
     would share code between all taps and so hit the limit on recompiles, and a cut would lose its watch.
     """
-    traced_aliases.register()
+    torch.compiler.allow_in_graph([traced_aliases.link, traced_aliases.write_back, observe.watch_in_graph])
     for name, module in list(sys.modules.items()):
         if name.startswith(_LAYERS):
             for member in vars(module).values():

@@ -179,15 +179,14 @@ class Wiring:
 
     def _fold_ops(self) -> None:
         """Turn what is asked of ops into one layer on the call that they run in."""
-        scopes: dict[tuple[Entry, str | None], dict[str, ops.OpTap]] = {}
+        asked: dict[tuple[Entry, str | None], dict[str, _Wanted]] = {}
         self._has_ops = any(op is not None for _, _, op in self._wanted)
         for key in [key for key in self._wanted if key[2] is not None]:
             wanted = self._wanted.pop(key)
-            replaces = any(not isinstance(at.live.rule, ReplaceSaved) for at in wanted.sites)
-            tap = ops.OpTap(self._layers(wanted), wanted.sites, replaces_tensors=replaces)
-            scopes.setdefault((wanted.entry, key[1]), {})[str(key[2])] = tap
-        for (entry, method), taps in scopes.items():
-            self._at(entry, method).layers.append((Stage.OPS, 0, ops.OpScope(taps)))
+            asked.setdefault((wanted.entry, key[1]), {})[str(key[2])] = wanted
+        scopes = ops.OpScopes(self._layers)
+        for (entry, method), of_ops in asked.items():
+            self._at(entry, method).layers.append((Stage.OPS, 0, scopes.layer(of_ops)))
 
     def _layers(self, wanted: _Wanted) -> list[Layer]:
         staged = list(wanted.layers)
@@ -201,7 +200,7 @@ class Wiring:
         if rules["output"]:
             staged.append((Stage.OUTPUT_RULES, 0, OutputRules(self._context, rules["output"])))
         if wanted.observer is not None:
-            observe = Observe(self._context, wanted.observer, wanted.entry.name, is_cut_next=bool(rules["output"]))
+            observe = Observe(self._context, wanted.observer, is_cut_next=bool(rules["output"]))
             staged.append((Stage.OBSERVE, 0, observe))
         if wanted.claimants is not None:
             staged.append(
@@ -225,7 +224,7 @@ class Wiring:
                 pair.in_model_call = False
         if not is_compiling() and torch.is_grad_enabled():
             self.model_ran = True
-            self._context.aliases.check(tensor for _, tensor in containers.tensors_in(output))
+            self._context.aliases.check_forward(tensor for _, tensor in containers.tensors_in(output))
             self._saver.leave_idle_tail()
         return output
 

@@ -12,9 +12,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from gradsurgery._autograd.cut import rebase
-from gradsurgery._autograd.graph import nodes_behind
+from gradsurgery._autograd.graph import nodes_behind, nodes_of_running_backward
 from gradsurgery._errors import RuleError
 from gradsurgery._torch import internals
 from gradsurgery._torch.internals import Node, base_of, next_sequence_number, sequence_number, version
@@ -44,7 +45,7 @@ class _Member(weakref.ref[Tensor]):
     key: int
     node: Node
     output: int
-    stale: list[Node]
+    stale: list[tuple[Node, RemovableHandle]]
 
 
 class AliasWatch:
@@ -52,9 +53,9 @@ class AliasWatch:
 
     def __init__(self) -> None:
         self._members: dict[int, _Member] = {}
-        self._stale_members = 0
+        self._marks = 0  # Nodes that were marked as stale since the last search in backward.
         self._changed_leaf: str | None = None
-        self._searched_backward = internals.NO_BACKWARD
+        self._reviewed_backward = self._searched_backward = internals.NO_BACKWARD
 
     def link(self, old: Tensor, new: Tensor, label: str) -> None:
         """Note that `new` was just cut from `old`, by the rule and at the site that `label` names."""
@@ -78,22 +79,31 @@ class AliasWatch:
         self._search(nodes_behind([new, *results], since))
         self._check_leaves()
         rebase(old, new)
-        for node in member.stale:
-            node.metadata.pop(_STALE, None)
-        self._stale_members -= bool(member.stale)
+        for node, hook in member.stale:
+            del node.metadata[_STALE]
+            hook.remove()
+        self._marks = max(self._marks - len(member.stale), 0)
         member.node, member.output, member.stale = base.grad_fn, base.output_nr, []
 
-    def check(self, results: Iterable[Tensor] | None = None) -> None:
-        """Raise if the graph behind `results`, or that of the running backward, read a stale tensor."""
+    def check_forward(self, results: Iterable[Tensor]) -> None:
+        """Raise if the graph behind `results` read a stale tensor."""
+        self._review_all()
+        if self._marks:
+            self._search(nodes_behind(results))
+
+    def check(self) -> None:
+        """The same for the running backward, whose loss may have been computed outside the model."""
         backward = internals.backward_id()
-        if results is not None or backward != self._searched_backward:
-            for family in {member.family for member in list(self._members.values())}:
-                self._review(family)
-            if self._stale_members > 0 and results is not None:
-                self._search(nodes_behind(results))
-            elif self._stale_members > 0:
+        if backward != self._reviewed_backward:
+            self._reviewed_backward = backward
+            self._review_all()
+            if self._marks:
                 self._search_backward(())
-            self._searched_backward = backward
+
+    def _review_all(self) -> None:
+        for member in list(self._members.values()):
+            if member.family.members and member.family.members[0] is member:
+                self._review(member.family)
         self._check_leaves()
 
     def _check_leaves(self) -> None:
@@ -151,7 +161,8 @@ class AliasWatch:
             times = [time for other in others if (time := firsts[other]) is not None]
             if times and member.node is None and tensor is not None and tensor.requires_grad:
                 self._changed_leaf = family.label
-            if unexplained and any(tensors[other] is None for other in others):
+            # A dead member's own in-place ops are unknown, and so is what read them.
+            if unexplained and (any(tensors[other] is None for other in others) or (tensor is None and times)):
                 times.append(family.reviewed_at)
             if times:
                 self._mark(member, edits[position], min(times))
@@ -160,17 +171,16 @@ class AliasWatch:
 
     def _mark(self, member: _Member, edits: list[Node], since: int) -> None:
         edges = [(node, 0) for node in edits] + ([] if member.node is None else [(member.node, member.output)])
-        self._stale_members += bool(edges) and not member.stale
         for node, output in edges:
             if _STALE not in node.metadata:
                 node.metadata[_STALE] = _Staleness(output, since, member.family.label)
-                member.stale.append(node)
-                node.register_prehook(self._search_backward)
+                member.stale.append((node, node.register_prehook(self._search_backward)))
+                self._marks += 1
 
     def _search_backward(self, _: object) -> None:
-        if self._stale_members > 0:
-            self._stale_members = 0
-            self._search(internals.nodes_of_this_backward())
+        if self._searched_backward != internals.backward_id():
+            self._searched_backward, self._marks = internals.backward_id(), 0
+            self._search(nodes_of_running_backward())
 
     def _search(self, nodes: Iterable[Node]) -> None:
         for node in nodes:

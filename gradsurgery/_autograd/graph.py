@@ -4,12 +4,19 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
-from gradsurgery._torch.internals import Node, sequence_number
+from gradsurgery._torch.internals import Node, roots_of_running_backward, sequence_number
 
 
 def nodes_behind(tensors: Iterable[Tensor], since: int = 0) -> Iterator[Node]:
     """Each node that gradient from `tensors` would pass, if its sequence number is at least `since`."""
-    waiting: list[Node] = [tensor.grad_fn for tensor in tensors]
+    return _walk([tensor.grad_fn for tensor in tensors], since)
+
+
+def nodes_of_running_backward() -> Iterator[Node]:
+    return _walk([root.grad_fn if isinstance(root, Tensor) else root.node for root in roots_of_running_backward()], 0)
+
+
+def _walk(waiting: list[Node], since: int) -> Iterator[Node]:
     seen = set()
     while waiting:
         node = waiting.pop()

@@ -6,16 +6,21 @@ histories and versions, and leave nothing behind at run time but a needed copy.
 """
 
 import functools
+import re
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from gradsurgery._autograd.aliases import edits_since, stale_read
+from gradsurgery._autograd.graph import nodes_of_running_backward
 from gradsurgery._torch import internals
 from gradsurgery._torch.internals import Node, base_of, sequence_number, version
 
 _FAMILY = "_gradsurgery_family"
+_VIEW = re.compile(
+    r"(View|ReshapeAlias|T|Transpose|Permute|Expand|(Uns|S)queeze|Alias|AsStrided|Slice|Select|Split(WithSizes)?"
+    r"|Unbind|Unfold|Diagonal)Backward\d$"
+)
 
 
 @dataclass
@@ -76,13 +81,17 @@ def _review(family: list[_Member]) -> None:
 def _check(family: list[_Member], label: str, grads: object) -> None:
     _review(family)
     stale = [mark for member in family for mark in member.stale]
-    for reader in internals.nodes_of_this_backward() if stale else ():
+    for reader in nodes_of_running_backward() if stale else ():
         for node, output, since in stale:
-            if (node, output) in reader.next_functions and sequence_number(reader) >= since:
+            if sequence_number(reader) >= since and any(
+                (node, output) in _viewed(*edge) for edge in reader.next_functions
+            ):
                 raise stale_read(label, reader)
 
 
-@functools.cache
-def register() -> None:
-    """Imports the compiler, so it waits until rules are attached."""
-    torch.compiler.allow_in_graph([link, write_back])
+def _viewed(node: Node, output: int) -> list[tuple[Node, int]]:
+    """The edge, and those that it is a view of. A clone's edits give old views no new history, as an alias's do."""
+    edges = [(node, output)]
+    while _VIEW.match(type(edges[-1][0]).__name__):
+        edges.append(edges[-1][0].next_functions[0])
+    return edges
