@@ -322,3 +322,11 @@ def nodes_in_running_backward() -> list[Node]:
     """In the order of their execution."""
     with torch.autograd.set_multithreading_enabled(False):
         return list(torch._C._current_graph_task_execution_order())  # type: ignore[attr-defined]
+
+
+def multiply_alike(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    """`multiply_each` for tensors that are known to share one device and dtype."""
+    if tensors[0].dtype.itemsize >= 4:
+        torch._foreach_mul_(list(tensors), factor.to(tensors[0].device))
+    else:
+        multiply_each(tensors, factor)
