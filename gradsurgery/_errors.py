@@ -2,6 +2,7 @@
 
 import difflib
 import heapq
+import unicodedata
 from collections.abc import Iterable
 
 _LONGEST_COMPARED = 120
@@ -43,7 +44,7 @@ def listed(names: Iterable[object], most: int = 6) -> str:
 
 def closest(word: object, known: Iterable[str]) -> list[str]:
     """Up to three names that look like `word`, the best first."""
-    typed = str(word)[:_LONGEST_COMPARED].lower()
+    typed = unicodedata.normalize("NFKC", str(word)[:_LONGEST_COMPARED]).lower()
     pairs = _pairs(typed)
     # difflib is slow, so it gets only the names that share most pairs of letters with the word.
     likely = heapq.nsmallest(12, known, key=lambda name: _distance(pairs, _pairs(name[:_LONGEST_COMPARED].lower())))

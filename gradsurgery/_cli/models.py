@@ -23,9 +23,7 @@ def model_from(name: str) -> nn.Module:
         except (Exception, SystemExit) as error:
             raise NoModel(f"building the model raised {_described(error)}") from error
     if not isinstance(found, nn.Module):
-        raise NoModel(
-            f"what it gives is of type {type(found).__name__}. Name a model's class or factory."
-        )
+        raise NoModel(f"what it gives is of type {type(found).__name__}. Name a model's class or factory.")
     return found
 
 

@@ -1,5 +1,6 @@
 """Matches a Spec against a model."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from torch import nn
 
 from gradsurgery._errors import Misfit
 from gradsurgery._plan.index import Entry, ModelIndex, once_each, parameters_below
+from gradsurgery._plan.patterns import matches
 from gradsurgery._plan.select import Selector, is_well_formed
 from gradsurgery._plan.sites import Site, SiteMaker
 from gradsurgery._rules.base import Place, Rule
@@ -95,7 +97,7 @@ def _place_rule(planned: PlannedRule, selector: Selector, document: Document) ->
     elif rule.site is not None:
         planned.sites = _sites(rule, path, selector, document)
     for key, place in rule.partners().items():
-        planned.partners[key] = _sites(place, (*path, key), selector, document)
+        planned.partners[key] = _in_listed_order(_sites(place, (*path, key), selector, document), place, selector.index)
         for misfit in rule.check_partners(key, [site.name for site in planned.partners[key]]):
             _report(document, path, misfit)
     for misfits in (_compounding(planned, selector.index), _unfit_parameters(planned), _unfit_modules(planned)):
@@ -121,6 +123,16 @@ def _sites(place: Place, path: Path, selector: Selector, document: Document) -> 
     except Misfit as misfit:
         _report(document, path, misfit)
         return []
+
+
+def _in_listed_order(sites: list[Site], place: Place, index: ModelIndex) -> list[Site]:
+    """Aggregators tell heads apart by position, so the file sets their order. Within one pattern the model does."""
+    ranks: dict[int, int] = {}
+    for rank, pattern in enumerate(place.patterns if sites else ()):
+        with contextlib.suppress(Misfit):  # Reported already.
+            for entry in matches(pattern, index):
+                ranks.setdefault(id(entry.thing), rank)
+    return sorted(sites, key=lambda site: ranks[id(site.module)])
 
 
 def is_callable(module: nn.Module) -> bool:

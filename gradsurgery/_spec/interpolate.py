@@ -77,6 +77,8 @@ class Resolver:
             return self._container(value, path, depth)
         if not isinstance(value, str) or ("${" not in value and value != _TO_BE_GIVEN):
             return value
+        if self._document.is_full:
+            return FAILED
         try:
             return self._interpolated(value, path, depth)
         except Misfit as misfit:
@@ -169,7 +171,7 @@ class Resolver:
                 raise PastLimit(message, self._in_document(path))
             mode = "DEFAULT_MODE" if rule == "configValue" else "VALUE_MODE"
             self._trees[text, rule] = grammar_parser.parse(str(text), rule, mode)
-        self._grow(len(text), path)
+        self._grow(3 * len(text), path)  # Walking the tree is slow too.
         return self._trees[text, rule]
 
     def _environment(self, path: Path, name: str, default: tuple[Any, ...]) -> Any:
@@ -196,7 +198,7 @@ class Resolver:
             keys: Any = value if isinstance(value, Mapping) else _positions(value)
             step = int(name) if name.isdecimal() and len(name) < 10 and int(name) in keys else name
             if (isinstance(keys, range) and step is name) or step not in keys:
-                known = [] if self._document.is_full else map(str, itertools.islice(keys, 100))
+                known = map(str, itertools.islice(keys, 100))
                 hint = suggest(name, known, otherwise="Define it under `vars`, and refer to it as `${vars.name}`.")
                 raise Misfit(f"there is no {_dotted((*found, name))!r}. {hint}")
             value, found = value[step], (*found, step)

@@ -18,6 +18,7 @@ _CORE_TAG = re.compile(r"!|tag:yaml.org,2002:(str|int|float|bool|null|map|seq)")
 _HINTS = [
     (r"^ *\t", "It is indented with a tab, which YAML forbids. Indent with spaces."),
     (r"^\s*[\w-]+(:[^\s:]|\s*=|\uff1a)", "A key ends with a colon and a space, as in `factor: 0.5`."),
+    (r"^```", "It has the fence of a Markdown block. Remove the lines with backticks."),
     (r"^(<{7}|={7}|>{7})", "It has the markers of a merge conflict. Resolve the conflict."),
     (
         r"(^|[:\-\[,] *)\*(?![\w-]+ *([,\]}#]|$))",

@@ -123,6 +123,11 @@ def test_replace_saved_may_match_a_module_and_its_descendant():
     assert len(plan_of(one_rule(kind="replace_saved", module="blocks.**", with_="int8")).rules[0].sites) == 8
 
 
+def test_heads_keep_the_order_of_their_patterns():
+    plan = plan_of(one_rule(kind="combine", output="embed", heads=["head", "blocks.*", "blocks.0"], with_="sum"))
+    assert [site.name for site in plan.rules[0].partners["heads"]] == ["head", "blocks.0", "blocks.1"]
+
+
 def test_an_end_of_a_transfer_is_one_module():
     assert "must match one module" in problems(one_rule(kind="transfer", source="blocks.*", target="head"), Model())[0]
 

@@ -78,6 +78,8 @@ REFUSED = {
     "latin-1 in a name": (CLEAN.replace("head", "t\u00eate").encode("latin-1"), 4, "Save the file as UTF-8"),
     "two documents": (f"{CLEAN}---\n{CLEAN}", 6, "second YAML document"),
     "conflict": (f"{CLEAN}<<<<<<< HEAD\nlog: {{}}\n", 6, "merge conflict"),
+    "fence": (f"```yaml\n{CLEAN}```\n", 1, "Markdown"),
+    "wide letters": (CLEAN.replace("scale", "\uff53\uff43\uff41\uff4c\uff45"), 3, "Did you mean 'scale'?"),
     "half written": ("rules:\n", 1, "'rules' holds nothing"),
 }
 

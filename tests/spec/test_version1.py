@@ -31,7 +31,7 @@ RULES = {
     "clip_weights": {
         "kind": "clip",
         "parameter": "encoder.**.weight",
-        "exclude": "encoder.stem",
+        "exclude": ["encoder.stem", "encoder.blocks.2"],
         "type": "Linear",
         "norm": 1,
         "nonfinite": "zero",
