@@ -301,6 +301,8 @@ function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_
 under_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 set_grad_mode: Callable[[bool], None] = torch._C._set_grad_enabled  # A tenth of the cost of `with enable_grad()`.
+# Not None below a compiled caller, also where `is_compiling()` is false: the next Python frame would be compiled.
+frame_compiler: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 # Saved tensors, continued
@@ -318,10 +320,8 @@ def code_that_saves() -> CodeType | None:
     return None if frame is None else frame.f_code
 
 
-def nodes_in_running_backward() -> list[Node]:
-    """In the order of their execution."""
-    with torch.autograd.set_multithreading_enabled(False):
-        return list(torch._C._current_graph_task_execution_order())  # type: ignore[attr-defined]
+def running_node() -> Node:
+    return torch._C._current_autograd_node()
 
 
 def multiply_alike(tensors: Sequence[Tensor], factor: Tensor) -> None:
