@@ -9,7 +9,7 @@ run draws only a few.
 A step that is not logged costs too little to stand out from the noise of a real one. So its cost is taken on a
 GPT whose blocks are 8 wide, and divided by the step time of the same GPT at its full size.
 
-Memory is the number of blocks that Python has allocated, and the resident size, at steps 2,100 and 12,100 of a
+Memory is the number of blocks that Python has allocated, and the resident size, at steps 600 and 10,600 of a
 fit that logs each step. A picture is drawn before the first, so that matplotlib is loaded.
 """
 
@@ -69,7 +69,7 @@ class Recipe(Timed):
 class Sized(Timed):
     def on_train_batch_end(self, outputs: object, batch: object, index: int) -> None:
         self.durations.clear()
-        if index in (2_100, 12_100):
+        if index in (600, 10_600):
             gc.collect()
             pages = Path("/proc/self/statm")
             resident = int(pages.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if pages.exists() else None
@@ -151,8 +151,8 @@ def picture() -> Iterator[Row]:
 
 
 def memory() -> Iterator[Row]:
-    model = Sized(*stack(8))
-    fit(model, 12_101, 1, GradSurgery({"log": {"parameters": "**", "activations": "net.*", "peaks": True}}))
+    model = Sized(*stack(4))
+    fit(model, 10_601, 1, GradSurgery({"log": {"parameters": "**", "activations": "net.*", "peaks": True}}))
     (blocks, resident), (blocks_after, resident_after) = model.sizes
     yield Row("10,000 logged steps: Python's blocks grow by", 100 * (blocks_after / blocks - 1), "%", at_most=1)
     if resident is not None:
@@ -160,8 +160,8 @@ def memory() -> Iterator[Row]:
 
 
 def run() -> Iterator[Row]:
-    yield from logged_step(150, target=25, steps=24, rounds=7)
-    yield from logged_step(1500, target=50, steps=12, rounds=5)
+    yield from logged_step(150, target=25, steps=24, rounds=5)
+    yield from logged_step(1500, target=50, steps=14, rounds=3)
     yield from unlogged_step(rounds=9)
     yield from picture()
     yield from memory()

@@ -47,10 +47,8 @@ class Monitor:
         self.every_n_steps = every if setting.can_log and setting.trains else 0
         self._sees_parameters = setting.hides_gradients is None
         self._gradients = PerParameter(meter, [entry.thing for entry in plan.index.parameters])
-        self._groups = {
-            "module_grad_norm": self._grouped(self._gradients, logged["modules"]),
-            "parameter_grad_norm": self._grouped(self._gradients, logged["parameters"]),
-        }
+        self._modules = _grouped(self._gradients, "module_grad_norm", logged["modules"])
+        self._parameters = _grouped(self._gradients, "parameter_grad_norm", logged["parameters"])
         self._layers = self._gradients.groups({layer.name: own for layer, own in layers_of(plan.index).items()})
         self._clipped = Norm(meter)
         self._peak: Peak | None = None
@@ -59,7 +57,7 @@ class Monitor:
         self._loss_scale = Mean(meter)
         self._updated = {id(entry.thing) for entry in logged["updates"]}
         self._updates, self._weights = (PerParameter(meter, [one.thing for one in logged["updates"]]) for _ in range(2))
-        self._ratios = [self._grouped(part, logged["updates"]) for part in (self._updates, self._weights)]
+        self._ratios = [_grouped(part, "update_ratio", logged["updates"]) for part in (self._updates, self._weights)]
         self._histograms = {id(entry.thing): (entry.name, Histogram(meter)) for entry in logged["histograms"]}
         self._activations = {entry: Norm(meter) for entry in logged["activations"] if self.every_n_steps}
         self.order = BackwardOrder(plan.index)
@@ -67,12 +65,8 @@ class Monitor:
             entry: Probe(context, gauge, functools.partial(self.order.note, output_of(entry.name)))
             for entry, gauge in self._activations.items()
         }
-        self._measured: set[int] = set()
+        self._measured: list[Tensor] = []
         self._before: dict[int, list[tuple[Tensor, Tensor]]] = {}
-
-    @staticmethod
-    def _grouped(part: PerParameter, entries: list[Entry]) -> Groups:
-        return part.groups({entry.name: [one.thing for one in parameters_below([entry])] for entry in entries})
 
     def logs(self, step: int) -> bool:
         return self.every_n_steps > 0 and (step + 1) % self.every_n_steps == 0
@@ -85,11 +79,14 @@ class Monitor:
     def on_gradients(self, parameters: Sequence[Tensor], scale: Tensor | None) -> None:
         if not self._sees_parameters:
             return
-        fresh = [one for one in parameters if one.grad is not None and id(one) not in self._measured]
-        self._measured.update(map(id, fresh))
-        grads = [one.grad for one in fresh if one.grad is not None]
+        if self._measured:  # By another optimizer in this step.
+            known = set(map(id, self._measured))
+            parameters = [one for one in parameters if id(one) not in known]
+        grads = [grad for one in parameters if (grad := one.grad) is not None]
+        fresh = parameters if len(grads) == len(parameters) else [one for one in parameters if one.grad is not None]
+        self._measured += fresh
         if self._peak is not None:
-            self._peak.add(self._context.step, grads, scale)
+            self._peak.add(grads, scale)
         if not self._context.measuring:
             return
         self._gradients.add(fresh, grads, scale)
@@ -103,8 +100,9 @@ class Monitor:
     def before_update(self, key: int, parameters: Sequence[Tensor], scale: Tensor | None) -> None:
         if self._context.setting.clips and self._sees_parameters:
             self._clipped.add_parameters([one.grad for one in parameters if one.grad is not None], scale)
-        watched = [one for one in parameters if id(one) in self._updated and not torch.nn.parameter.is_lazy(one)]
-        self._before[key] = [(one, shards.local(one).clone()) for one in watched]
+        if self._updated:
+            watched = [one for one in parameters if id(one) in self._updated and not torch.nn.parameter.is_lazy(one)]
+            self._before[key] = [(one, shards.local(one).clone()) for one in watched]
 
     @torch.no_grad()
     def after_update(self, key: int) -> None:
@@ -116,6 +114,8 @@ class Monitor:
     def end_step(self, rules: Sequence[LiveRule], device: torch.device) -> Reading | None:
         self._measured.clear()
         self._before.clear()
+        if self._peak is not None:
+            self._peak.end_step()
         if not self.logs(self._context.step):
             return None
         self.order.stop()
@@ -127,27 +127,30 @@ class Monitor:
             self._peak.flush()
         sums = self._meter.read(device)
         reading = Reading(self._context.step, layers=self._layers.norms(sums))
-        values = self._scalars(sums) | {tag: value for live in rules for tag, value in _of_rule(live, sums).items()}
-        reading.scalars = {tag: value for tag, value in values.items() if value is not None}
+        reading.scalars = self._scalars(sums)
+        for live in rules:
+            reading.scalars |= _known(_of_rule(live, sums))
         for name, histogram in self._histograms.values():
             if (counts := histogram.value(sums)) is not None:
                 reading.histograms[f"gradient_histogram/{name}"] = counts
         self._warn_of_nonfinite(reading, sums)
         return reading
 
-    def _scalars(self, sums: Sums) -> dict[str, float | None]:
+    def _scalars(self, sums: Sums) -> dict[str, float]:
         has_scaler = self._context.setting.scaler is not None
-        scalars = {
+        totals = {
             "grad_norm/total": self._gradients.total(sums),
             "grad_norm/clipped": self._clipped.value(sums),
             "grad_norm/peak": self._peak.value(sums, without_overflows=has_scaler) if self._peak else None,
         }
-        for prefix, groups in self._groups.items():
-            scalars |= {f"{prefix}/{name}": norm for name, norm in groups.norms(sums).items()}
-        scalars |= {f"activation_grad_norm/{one.name}": gauge.value(sums) for one, gauge in self._activations.items()}
+        outputs = {f"activation_grad_norm/{one.name}": gauge.value(sums) for one, gauge in self._activations.items()}
         updates, weights = (groups.norms(sums) for groups in self._ratios)
-        return scalars | {
-            f"update_ratio/{name}": norm / weights[name] for name, norm in updates.items() if weights[name]
+        return {
+            **_known(totals),
+            **self._modules.norms(sums),
+            **self._parameters.norms(sums),
+            **_known(outputs),
+            **{tag: norm / weights[tag] for tag, norm in updates.items() if weights[tag]},
         }
 
     def _warn_of_nonfinite(self, reading: Reading, sums: Sums) -> None:
@@ -163,6 +166,15 @@ class Monitor:
         bad = [place for place, norm in places.items() if not math.isfinite(norm)]
         if tags:
             self._context.warn("non-finite", self.order.complaint(reading.step, bad, tags))
+
+
+def _grouped(part: PerParameter, family: str, entries: list[Entry]) -> Groups:
+    below = {entry.name: parameters_below([entry]) if entry.is_module else [entry] for entry in entries}
+    return part.groups({f"{family}/{name}": [one.thing for one in members] for name, members in below.items()})
+
+
+def _known(values: dict[str, float | None]) -> dict[str, float]:
+    return {tag: value for tag, value in values.items() if value is not None}
 
 
 def _of_rule(live: LiveRule, sums: Sums) -> dict[str, float | None]:

@@ -53,16 +53,22 @@ class Meter:
         self._values, self._slots, self._weights, self._squared, self._on_host = [], [], [], [], {}
 
     def read(self, device: torch.device) -> Sums:
-        dtype = widest(device)
+        dtype, slots = widest(device), np.array(self._slots, dtype=np.int64)
         known = np.zeros((2, self._size))
-        known[0, list(self._on_host)] = list(self._on_host.values())
-        known[1] = np.bincount(np.array([*self._slots, *self._on_host], dtype=np.int64), minlength=self._size)
-        sums = torch.from_numpy(known).to(device, dtype)
+        known[1] = np.bincount(slots, minlength=self._size)
+        for slot, value in self._on_host.items():
+            known[:, slot] += value, 1
+        sums = _sent(known, device, dtype)
         if self._values:
             values = torch.cat([one.to(device, dtype) for one in self._values])
-            values = torch.where(torch.tensor(self._squared, device=device), values.square(), values)
-            weights = torch.tensor(self._weights, device=device, dtype=dtype)
-            sums[0].index_add_(0, torch.tensor(self._slots, device=device), values * weights)
+            values = torch.where(_sent(np.array(self._squared), device, torch.bool), values.square(), values)
+            weights = _sent(np.array(self._weights), device, dtype)
+            sums[0].index_add_(0, _sent(slots, device, torch.int64), values * weights)
         self.clear()
         totals, counts = self.ranks.sum(sums).cpu().double().numpy()
         return Sums(totals, counts)
+
+
+def _sent(array: npt.NDArray[np.generic], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """NumPy reads a long list several times faster than `torch.tensor` does."""
+    return torch.from_numpy(array).to(dtype).to(device)

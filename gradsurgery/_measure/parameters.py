@@ -1,5 +1,6 @@
 """Norms of all parameters' gradients and updates, from which the totals and the modules' norms follow."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,7 +24,7 @@ class PerParameter:
     def add(self, parameters: Sequence[Tensor], tensors: Sequence[Tensor], loss_scale: Tensor | None = None) -> None:
         """Measure one of `tensors` for each of `parameters`."""
         if parameters:
-            slots = [self._slots.get(id(parameter), self._others) for parameter in parameters]
+            slots = list(map(self._slots.get, map(id, parameters), itertools.repeat(self._others)))
             alone = self._meter.ranks.size == 1
             weights = [1.0] * len(slots) if alone else [share_of_rank(one, self._meter) for one in parameters]
             self._meter.add(slots, unscaled(norms.norms(tensors), loss_scale), weights, squared=True)
@@ -46,11 +47,13 @@ class Groups:
 
     def norms(self, sums: Sums) -> dict[str, float]:
         """Without the groups in which nothing had a gradient."""
+        if not self._names:
+            return {}
         totals, counts = (
             np.bincount(self._owners, row[self._slots], len(self._names)) for row in (sums.totals, sums.counts)
         )
-        rows = zip(self._names, np.sqrt(totals).tolist(), counts.tolist(), strict=True)
-        return {name: norm for name, norm, count in rows if count}
+        rows = zip(self._names, np.sqrt(totals).tolist(), strict=True)
+        return dict(rows if counts.all() else itertools.compress(rows, counts))
 
 
 class Peak:
@@ -58,27 +61,29 @@ class Peak:
 
     def __init__(self, meter: Meter, steps: int, earlier: "Peak | None" = None) -> None:
         """`earlier` holds the steps from before an edit."""
-        self._totals: dict[int, list[tuple[Tensor, float]]] = earlier._totals if earlier else {}
-        since_first = max(self._totals, default=-1) + 1 - min(self._totals, default=0)
-        self._meter, self._steps = meter, steps + since_first
+        self._parts: list[tuple[Tensor, float]] = []  # Of this step's total: a norm, and this rank's share in it.
+        self._ended: list[list[tuple[Tensor, float]]] = earlier._ended if earlier else []
+        self._meter, self._steps = meter, steps + len(self._ended)
         self._first = meter.reserve(self._steps)
 
-    def add(self, step: int, grads: Sequence[Tensor], loss_scale: Tensor | None) -> None:
+    def add(self, grads: Sequence[Tensor], loss_scale: Tensor | None) -> None:
         shares: dict[float, list[Tensor]] = {}
         for grad in grads:
             shares.setdefault(share_of_rank(grad, self._meter), []).append(grad)
-        totals = self._totals.setdefault(step, [])
         for share, members in shares.items():
             each = norms.norms(members)
-            totals.append(
-                (unscaled(torch.linalg.vector_norm(each, dtype=norms.widest(each.device)), loss_scale), share)
-            )
+            total = torch.linalg.vector_norm(each, dtype=norms.widest(each.device))
+            self._parts.append((unscaled(total, loss_scale), share))
+
+    def end_step(self) -> None:
+        self._ended.append(self._parts)
+        self._parts = []
 
     def flush(self) -> None:
-        for step, totals in self._totals.items():
-            for total, share in totals:
-                self._meter.add([self._first + step % self._steps], total, [share], squared=True)
-        self._totals = {}
+        for slot, parts in enumerate(self._ended[-self._steps :], self._first):
+            for total, share in parts:
+                self._meter.add([slot], total, [share], squared=True)
+        self._ended = []
 
     def value(self, sums: Sums, *, without_overflows: bool) -> float | None:
         slots = slice(self._first, self._first + self._steps)
