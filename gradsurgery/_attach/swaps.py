@@ -28,7 +28,8 @@ class Swap:
         self._has_had_gradient = False
 
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        return (self._uncompiled if is_compiling() else self._run)(args, kwargs)
+        below_compiler = is_compiling() or internals.frame_compiler() is not None
+        return (self._uncompiled if below_compiler else self._run)(args, kwargs)
 
     def _run(self, args: Args, kwargs: Kwargs) -> Any:
         at, site = self._at, self._at.site

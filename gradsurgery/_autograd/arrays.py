@@ -15,7 +15,7 @@ def to_array(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     array = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
-    array.setflags(False)
+    array.setflags(write=False)
     return array
 
 

@@ -43,7 +43,7 @@ class CustomGradient:
         return backward
 
     def __call__(self, /, *inputs: Any, **options: Any) -> Any:
-        if is_compiling():
+        if is_compiling() or internals.frame_compiler() is not None:
             return _uncompiled_call(self, *inputs, **options)
         if internals.under_torch_func():  # There `requires_grad` does not tell whether a gradient is needed.
             raise self.error(ONLY_BACKWARD)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.compiler import is_compiling
 
 from gradsurgery._autograd.arrays import NUMERIC, apart, from_array, to_array
 from gradsurgery._autograd.stash import has_intermediates, stash, unstash
@@ -58,6 +59,8 @@ class CustomNode(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        if is_compiling() or internals.frame_compiler() is not None:  # Compiled code has called `backward()`.
+            return _uncompiled_backward(ctx, *grads)
         owner, likes, given, skeleton, anchors, autocast = ctx.call
         saved = None if skeleton is None else unstash(skeleton, iter(ctx.saved_tensors))
         try:
@@ -86,6 +89,9 @@ class CustomNode(Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> None:
         raise ctx.call[0].error(ONLY_BACKWARD)
+
+
+_uncompiled_backward = internals.never_compiled(CustomNode.backward)
 
 
 def form_of(value: Any) -> str:

@@ -73,7 +73,9 @@ def has_intermediates(skeleton: dict[Any, Any], tensors: list[Tensor], ends: Seq
             if is_floating(tensor):
                 return True
     for item in skeleton.values():
-        if item is not _TENSOR and type(item) not in _PLAIN and tensors_in(item):  # In a dataclass, say.
+        if item is _TENSOR or type(item) in _PLAIN:
+            continue
+        if tensors_in(item):  # In a dataclass, say.
             return True
     return False
 

@@ -224,6 +224,19 @@ def test_under_the_compiler():
     assert_same(grad(compiled(x).sum(), x), grad((x.sin() ** 3).cos().sum(), x))
 
 
+def test_the_compiler_never_traces_forward_or_backward():
+    traced = []
+
+    def note(value):
+        traced.append(torch.compiler.is_compiling())
+        return value * 2
+
+    x, function = leaf(3), made(lambda x: (note(x), None), lambda _, g: note(g), True)
+    torch.compile(lambda x: function(x.sin()).sum().backward(), backend="eager")(x)
+    assert traced == [False, False]
+    assert_same(x.grad, 2 * x.cos())
+
+
 def test_sparse_inputs():
     x, matrix = leaf(3, 2), torch.eye(3).to_sparse()
     function = made(lambda m, x: (m @ x * 2, {"m": m}), lambda saved, g: (None, saved["m"].t() @ g * 2))
