@@ -34,7 +34,7 @@ class Budget:
         if self._judged:
             return
         self._judged = True
-        shares = [share for share in self._saver.shares if share.order == at.live.planned.order]
+        shares = self._saver.settled_shares(at.live.planned.order)
         added = sum(share.bytes_added() for share in shares)
         freed = sum(share.record.nbytes for share in shares if share.record.storage() is None)
         stuck = any(share.record.storage() is not None and share.bytes_added() for share in shares)

@@ -59,8 +59,7 @@ class Saver:
         self._pending = Pending()
         self._tail: Scope | None = None  # Hooks below all others, for code outside the model's modules.
         self._draws = itertools.count()
-        self._last_backward = internals.NO_BACKWARD
-        self.shares: weakref.WeakSet[Share] = weakref.WeakSet()
+        self._shares: weakref.WeakSet[Share] = weakref.WeakSet()
 
     def restart(self, seed: int) -> None:
         """Begin a step. Rounding depends on `seed` and on nothing before it, so a resumed run repeats."""
@@ -204,21 +203,24 @@ class Saver:
         if share is None or share.is_read:
             share = Share(record, order)
             record.shares[order] = weakref.ref(share)
-            self.shares.add(share)
+            self._shares.add(share)
         share.holders.add(holder)
         holder.share = share
         return share
 
     # Backward
 
+    def settled_shares(self, order: int) -> list[Share]:
+        """What the rule at this position holds now, but for storages whose fate is still open."""
+        unsettled = {holder.record for holder in self._pending.holders if holder.claim and holder.tracked}
+        return [share for share in self._shares if share.order == order and share.record not in unsettled]
+
     def _unpack(self, holder: Holder) -> Tensor:
         claim = holder.claim
         if claim is None:
             return holder.restore()
-        if self._pending.holders and internals.backward_id() not in (internals.NO_BACKWARD, self._last_backward):
-            # Nothing came after these that would reveal their nodes, such as a loss in a loop of the user's own.
-            self._last_backward = internals.backward_id()
-            self._identify(internals.nodes_in_running_backward()[::-1], Next.UNSEEN)
+        if holder.role is None:  # Nothing came after it to reveal its node, as with a loss in the user's own loop.
+            self._identify([internals.running_node()], Next.UNSEEN)
         if holder.role is None:
             self._give_up_on(holder)
         share, claimant = holder.share, claim.claimant
