@@ -52,7 +52,7 @@ def _clip(what: str, model: nn.Module, share: float) -> Row:
 
     times: dict[str, list[float]] = {name: [] for name in work}
     with attach(model, {"rules": {"r": {"kind": "clip", "parameter": ".", "norm": limit}}}, optimizer=ruled):
-        for turn in range(100):
+        for turn in range(60):
             for name in list(work)[:: 1 if turn % 2 else -1]:
                 put_back()
                 start = time.perf_counter()

@@ -30,7 +30,7 @@ def _rescale(chosen: dict[str, Tensor], apply: Callable[[Tensor, Tensor], Tensor
 
 def _leaves_update_alone(live: LiveRule) -> bool:
     """As a warm-up does for the rest of the run."""
-    return isinstance(live.rule, ScaleUpdate) and live.number("factor") == 1 and not live.measuring
+    return isinstance(live.rule, ScaleUpdate) and float(live.number("factor")) == 1 and not live.measuring
 
 
 class ParameterRules:

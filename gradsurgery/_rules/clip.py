@@ -90,8 +90,11 @@ class Clip(GradientRule):
         return (grad.to(torch.promote_types(grad.dtype, size.dtype)) * factor).to(grad.dtype)
 
     def change_parameters(self, parameters: Mapping[str, Tensor], run: Run) -> None:
-        grads = [_coalesced(parameter) for parameter in parameters.values()]
-        elements = [norms.elements(grad) for grad in grads]
+        grads = elements = [grad for parameter in parameters.values() if (grad := parameter.grad) is not None]
+        alike = norms.are_alike(grads)
+        if not alike:
+            grads = [_coalesced(parameter) for parameter in parameters.values()]
+            elements = [norms.elements(grad) for grad in grads]
         if self._zeroes(run):
             for one in elements:
                 one.nan_to_num_(0, 0, 0)
@@ -105,11 +108,15 @@ class Clip(GradientRule):
             if size is not None:
                 _report(run, size, torch.stack([one.to(size.device) for one in clipped]).any())
         else:
-            size, rank = norms.joint_norm(grads), self.percentile
-            factor = _factor(size, run.number("norm") if rank is None else add_and_find(run.state(""), size, rank))
-            if not factor.is_cpu or factor < 1:  # On a device, asking would cost more than multiplying.
-                internals.multiply_each(elements, factor)
-            _report(run, size, factor < 1)
+            size, rank = norms.joint_norm_of_alike(grads) if alike else norms.joint_norm(grads), self.percentile
+            limit = float(run.number("norm")) if rank is None else add_and_find(run.state(""), size, rank)
+            multiply = internals.multiply_alike if alike else internals.multiply_each
+            if not size.is_cpu:  # Asking whether it clips would wait for the device.
+                multiply(elements, _factor(size, limit))
+            elif limit < (number := float(size)) < torch.inf:
+                multiply(elements[::-1], size.new_full((), limit / number))  # The last ones are still in the cache.
+            if run.measuring:
+                _report(run, size, _factor(size, limit) < 1)
 
     def _zeroes(self, run: Run) -> bool:
         return self.nonfinite == "zero" and not run.has_loss_scaler  # A scaler must see the overflow.
@@ -133,7 +140,7 @@ class Clip(GradientRule):
 
 
 def _factor(size: Tensor, limit: float | Tensor) -> Tensor:
-    return torch.where(size.isfinite() & (size > limit), limit / size, 1)
+    return torch.where((size > limit) & (size < torch.inf), limit / size, 1)
 
 
 def _bounds(grads: Sequence[Tensor], run: Run) -> Tensor:

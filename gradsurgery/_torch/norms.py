@@ -1,6 +1,7 @@
 """L2 norms that hold for half precision, sparse and sharded tensors, and never wait for the device."""
 
 import functools
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from gradsurgery._torch import internals, shards
 
 _HALF = (torch.float16, torch.bfloat16)
-_SMALLEST = 1e-15
+_SMALLEST = 1e-15  # Below this norm, squares that matter may have underflowed in float32.
+_KIND = operator.attrgetter("__class__", "layout", "device", "dtype")
 
 
 def elements(tensor: Tensor) -> Tensor:
@@ -37,14 +39,22 @@ def norm_across(tensor: Tensor, dims: Sequence[int] | None) -> Tensor:
     return size
 
 
+def are_alike(tensors: Sequence[Tensor]) -> bool:
+    """Whether all are plain, dense, and of one device and dtype, so that one batched kernel takes them as they are."""
+    kinds = set(map(_KIND, tensors))
+    return len(kinds) == 1 and kinds.pop()[:2] == (Tensor, torch.strided)
+
+
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """The norm of this rank's elements of each tensor, in one vector on the first one's device."""
+    if are_alike(tensors):
+        return _group_norms(tensors)
     dense = [elements(tensor) for tensor in tensors]
-    if len({(tensor.device, tensor.dtype) for tensor in dense}) == 1:
-        return _group_norms(dense)
     groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for position, tensor in enumerate(dense):
         groups.setdefault((tensor.device, tensor.dtype), []).append(position)
+    if len(groups) == 1:
+        return _group_norms(dense)
     found: dict[int, Tensor] = {}
     for positions in groups.values():
         found.update(zip(positions, _group_norms([dense[position] for position in positions]), strict=True))
@@ -54,10 +64,12 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
 def joint_norm(tensors: Sequence[Tensor]) -> Tensor:
     """The norm of all elements on all ranks."""
     each = norms(tensors)
-    wide = each.to(widest(each.device))
-    if all(type(tensor) is Tensor for tensor in tensors):
-        return torch.linalg.vector_norm(wide).to(each.dtype)
-    return over_shards(wide.square(), tensors).sum().sqrt().to(each.dtype)
+    return over_shards(each.to(widest(each.device)).square(), tensors).sum().sqrt().to(each.dtype)
+
+
+def joint_norm_of_alike(tensors: Sequence[Tensor]) -> Tensor:
+    size = torch.linalg.vector_norm(_batched_norms(tensors))
+    return joint_norm(tensors) if _needs_double(size) else size
 
 
 def over_shards(values: Tensor, tensors: Sequence[Tensor]) -> Tensor:
@@ -80,8 +92,12 @@ def widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def _batched_norms(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(internals.foreach_norm(tensors, torch.float32 if tensors[0].dtype in _HALF else None)))
+
+
 def _group_norms(tensors: Sequence[Tensor]) -> Tensor:
-    sizes = torch.stack(list(internals.foreach_norm(tensors, torch.float32 if tensors[0].dtype in _HALF else None)))
+    sizes = _batched_norms(tensors)
     if _needs_double(sizes):
         for position in ((sizes < _SMALLEST) | sizes.isinf()).nonzero().flatten().tolist():
             sizes[position] = norm(tensors[position])
@@ -92,5 +108,5 @@ def _needs_double(sizes: Tensor) -> bool:
     """Whether the squares may have left the range of float32. Asked only on the CPU, where that costs no wait."""
     if not sizes.is_cpu or sizes.dtype is not torch.float32 or not sizes.numel():
         return False
-    low, high = (sizes.detach(),) * 2 if sizes.dim() == 0 else sizes.detach().aminmax()
-    return not (float(low) >= _SMALLEST and float(high) < torch.inf)
+    ends = sizes.detach().aminmax() if sizes.dim() else [sizes]
+    return not all(_SMALLEST <= end.item() < torch.inf for end in ends)

@@ -213,6 +213,25 @@ def test_under_a_trainer_with_a_loss_scaler(fused):
     assert_same(weights(model), weights(plain), rtol=0, atol=2e-4)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_freeze_does_not_let_a_step_slip_past_a_rule_with_state(fused):
+    model, scaler = Net(fused=fused), torch.amp.GradScaler("cpu", init_scale=1024)
+    model.head.bias.register_hook(lambda grad: grad * torch.inf)
+    rules = clip(parameter="encoder", percentile=20)
+    rules["rules"]["hold"] = {"kind": "freeze", "parameter": "head"}
+    fit(model, GradSurgery(rules), plugins=MixedPrecision("16-mixed", "cpu", scaler), max_steps=1)
+    assert scaler.get_scale() == 512
+    assert_identical(weights(model), weights(Net()))
+
+
+@pytest.mark.parametrize("limit", LIMITS[:3], ids=str)
+def test_off_the_cpu_no_number_is_read(limit):
+    """Meta tensors have none, so reading one raises."""
+    tensors = [torch.ones(3, 2, device="meta"), torch.ones(2, device="meta")]
+    (handed,), _ = after_rules(clip(**limit) | {"log": {}}, tensors, tensors)
+    assert [one.shape for one in handed] == [one.shape for one in tensors]
+
+
 def test_lbfgs_clips_each_closure_call_and_remembers_the_first():
     model = Net(torch.optim.LBFGS, max_iter=3, lr=1)
     optimizer, calls, firsts = model.configure_optimizers(), [], []

@@ -269,6 +269,11 @@ WAYS = {
     ),
     "head returns its input": (heads_of(b=lambda h: h), lambda m, x: m.a(h := m.trunk(x)) + square(m.b(h)), PLAIN),
     "last head in place": (heads_of(b=lambda h: square(h.relu_())), both, [6, PLAIN[1]]),
+    "read before a head in place": (
+        heads_of(b=lambda h: square(h.relu_())),
+        lambda m, x: (h := m.trunk(x)).sum() + m.a(h) + m.b(h),
+        [8, PLAIN[1] + 2],
+    ),
     "trunk in a checkpoint": (
         heads_of(),
         lambda m, x: m.a(h := checkpoint(m.trunk, x, use_reentrant=False)) + m.b(h),

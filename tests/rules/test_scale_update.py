@@ -21,7 +21,8 @@ def with_groups(model, factor):
 
 @pytest.mark.parametrize("factor", [0, 0.1, 1, 3])
 @pytest.mark.parametrize(
-    ("optimizer", "options"), [(AdamW, {}), (AdamW, {"fused": True}), (SGD, {"momentum": 0.9}), (RMSprop, {"eps": 0.01})]
+    ("optimizer", "options"),
+    [(AdamW, {}), (AdamW, {"fused": True}), (SGD, {"momentum": 0.9}), (RMSprop, {"eps": 0.01})],
 )
 def test_equals_a_group_with_its_own_learning_rate(factor, optimizer, options):
     model, plain = (Net(optimizer, weight_decay=0.1, **options) for _ in range(2))
