@@ -305,6 +305,11 @@ set_grad_mode: Callable[[bool], None] = torch._C._set_grad_enabled  # A tenth of
 frame_compiler: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
+def call_backward_directly(function: type[torch.autograd.Function]) -> None:
+    """Spare each of its nodes the search for `backward` or `vjp`."""
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
+
+
 # Saved tensors, continued
 
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
