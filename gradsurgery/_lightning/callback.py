@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     _AnyCallback = Callback
     _Rules = str | os.PathLike[str] | dict[str, Any] | DictConfig | None
 else:
-    _Rules = str | os.PathLike | dict[str, Any] | None  # What LightningCLI can parse.
+    # For LightningCLI, which takes the first type that fits, and can make a string of a dict.
+    _Rules = dict[str, Any] | str | os.PathLike | None
 
     class _AnyCallback(Callback, pytorch_lightning.Callback):
         """A Trainer accepts only callbacks of the package that it came from."""

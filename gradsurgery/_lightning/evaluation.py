@@ -20,8 +20,8 @@ def memory_in(checkpoint: dict[str, Any], key: str, last_fit: Memory | None, *, 
     if state:
         return Memory.from_state(state)
     # One with weights only, or from a run without this callback. `global_step` counts each optimizer.
-    steps = internals.logged_step_in(checkpoint) if is_manual else None
-    return Memory(checkpoint.get("global_step", 0) if steps is None else steps, last_fit and last_fit.total_steps)
+    steps = internals.batches_done_in(checkpoint) if is_manual else checkpoint.get("global_step", 0)
+    return Memory(steps, last_fit and last_fit.total_steps)
 
 
 def attach_for_evaluation(trainer: Trainer, weights: Memory | None, rules_at: Callable[[int], Spec]) -> Surgery:
@@ -34,28 +34,20 @@ def attach_for_evaluation(trainer: Trainer, weights: Memory | None, rules_at: Ca
     try:
         surgery.adopt(surgery.prepare(spec))
         surgery.move_to(step)
-        _warn_of_other_values(surgery, spec, weights, is_manual=not trainer.lightning_module.automatic_optimization)
+        _warn_of_other_values(surgery, spec, weights)
     except BaseException:
         surgery.remove()
         raise
     return surgery
 
 
-def _warn_of_other_values(surgery: Surgery, spec: Spec, weights: Memory, *, is_manual: bool) -> None:
-    step = weights.last_step
+def _warn_of_other_values(surgery: Surgery, spec: Spec, weights: Memory) -> None:
     if weights.revisions:
-        changes = difference(that_change_values(weights.config_at(step)), that_change_values(recorded(spec)))
+        trained = weights.config_at(weights.last_step)
+        changes = difference(that_change_values(trained), that_change_values(recorded(spec)))
         if changes:
             surgery.context.warn(
                 "values",
                 f"{spec.document.name}: the weights were trained with other rules that change forward values, "
                 f"and the given ones hold: {changes}. To evaluate the model as it was trained, give it those rules.",
             )
-    elif is_manual and step:
-        for live in surgery.rules:
-            if live.rule.from_step != 0 or live.rule.until_step is not None:
-                surgery.context.warn(
-                    "step",
-                    f"{live.planned.label}: the checkpoint holds no gradsurgery state, so step {step} is a guess "
-                    "under manual optimization. Save whole checkpoints, or evaluate with a rule that has no window.",
-                )

@@ -15,9 +15,9 @@ def set_logged_step(trainer: Trainer, step: int) -> None:
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
 
 
-def logged_step_in(checkpoint: dict[str, Any]) -> int | None:
+def batches_done_in(checkpoint: dict[str, Any]) -> int:
     loop = checkpoint.get("loops", {}).get("fit_loop", {})
-    return loop.get("epoch_loop.state_dict", {}).get("_batches_that_stepped")
+    return loop.get("epoch_loop.batch_progress", {}).get("total", {}).get("processed", 0)
 
 
 def is_inside_window(trainer: Trainer) -> bool:

@@ -96,13 +96,21 @@ def read_history(path: "str | os.PathLike[str]", allowed: tuple[str, ...] = ()) 
             _check(document)
     document.raise_problems()
     revisions = [
-        Revision(int(one["step"]), Recorded(document.name, one["config"], f" (from step {one['step']})"))
+        Revision(int(one["step"]), Recorded(document.name, _typed(one["config"]), f" (from step {one['step']})"))
         for one in document.tree["revisions"]
     ]
     for revision in revisions:
         document.problems += load(revision.source, allowed).document.problems
     document.raise_problems()
     return History(os.path.realpath(os.path.expanduser(path)), revisions)
+
+
+def _typed(node: Any) -> Any:
+    """In place, to keep the lines. A history has quotes on all text that could be taken for anything else."""
+    if isinstance(node, (dict, list)):
+        for key in list(node) if isinstance(node, dict) else range(len(node)):
+            node[key] = _typed(node[key])
+    return node.guessed() if isinstance(node, Unquoted) else node
 
 
 def _check(document: Document) -> None:
@@ -125,7 +133,8 @@ def _check(document: Document) -> None:
             document.report(("revisions", at), f"step {step} comes after step {last}. Put the revisions in order.")
         elif UNRECORDED in repr(revision["config"]):
             message = (
-                "a rule's `args` held an object that a file cannot store. Give plain values, or rerun the program."
+                "a rule's `args` held an object, or a key that is not text, which a file cannot store. "
+                "Give plain values, or rerun the program."
             )
             document.report(("revisions", at), message)
         else:

@@ -46,7 +46,9 @@ def plain(value: Any) -> Any:
         order = sorted((name for name in fields if name in value.model_fields_set), key=lambda name: name != "kind")
         return {fields[name].alias or name: _unwrapped(getattr(value, name)) for name in order}
     if isinstance(value, Mapping):
-        return {plain(key): plain(item) for key, item in value.items()}
+        return {
+            str(key) if isinstance(key, str) else f"{UNRECORDED}{key!r}": plain(item) for key, item in value.items()
+        }
     if isinstance(value, (list, tuple)):
         return [plain(item) for item in value]
     if value is None or isinstance(value, bool):
