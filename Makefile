@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test
+.PHONY: demo test benchmark check-install
 
 demo: $(VENV)/.demo
 	$(BIN)/python train.py
@@ -11,7 +11,14 @@ test: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+benchmark: $(VENV)/.test
+	$(BIN)/python -m benchmarks
+
+check-install:
+	PYTHON=$(PYTHON) bash .ci/check-install
 
 # torch goes first, so that no other package chooses its version.
 $(VENV)/.demo $(VENV)/.test: $(VENV)/.%: pyproject.toml constraints.txt

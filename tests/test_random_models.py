@@ -161,6 +161,7 @@ def test_right_or_loud(steps):
     try:
         with attach(model, model.rules):
             loss, actual = run(model)
+            assert_identical(run(model), (loss, actual))  # A site's later calls take a shorter way.
     except RuleError as error:
         message = str(error)
     else:
@@ -231,4 +232,4 @@ def test_ordinary_models_are_not_refused(makers, data):
     rules = {f"{side} {name}": {"kind": "scale", side: name, "factor": 1} for side, name in sorted(chosen)}
     plain = run(model)
     with attach(model, {"rules": rules}):
-        assert_same(run(model), plain)
+        assert_same([run(model), run(model)], [plain, plain])

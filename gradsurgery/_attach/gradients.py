@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from gradsurgery._attach.context import Context
 from gradsurgery._attach.live import LiveSite, Progress
 from gradsurgery._attach.probes import Probe
-from gradsurgery._attach.sides import Swap, call_with, link, picked_inputs, picked_outputs
+from gradsurgery._attach.sides import Swap, call_with, call_with_one, link, picked_inputs, picked_outputs
 from gradsurgery._attach.taps import Call
 from gradsurgery._autograd import containers
 from gradsurgery._autograd.arguments import Args, Kwargs
@@ -95,6 +95,18 @@ class _Layer:
         self.effects = [_Effect(at) for at in sites]
         self.changes_values = any(effect.changes_values for effect in self.effects)
         self.is_traceable = all(effect.is_linear for effect in self.effects)
+        # Most sites have one whole tensor and keep nothing for a call, so all their calls share a backward.
+        plain = all(
+            effect.is_linear and effect.part is None and effect.at.site.picks is None for effect in self.effects
+        )
+        self._shared = _Backward(self, self.effects, ()) if plain and not self.changes_values else None
+        self._is_ready = False
+
+    def quick_cut(self, x: Any) -> Tensor | None:
+        """What `swaps` would make of a lone tensor, without the bookkeeping. None where that is needed."""
+        if self._shared is None or type(x) is not Tensor or is_compiling() or not (self._is_ready and x.requires_grad):
+            return None
+        return cut(x, None, self._shared)
 
     def swaps(self, found: list[Found]) -> list[Swap]:
         """`found` holds the tensors of each effect."""
@@ -133,6 +145,8 @@ class _Layer:
         new = cut(old, backward.forward if changes else None, backward)
         if not self.is_traceable and any(effect.needs_value for effect in effects):
             backward.keep(new)
+        if not is_compiling():
+            self._is_ready = len(effects) == len(self.effects)
         if not changes:
             link(self.aliases, old, new, effects[0].at.label)
         return [(path, old, new, not changes)]
@@ -144,6 +158,9 @@ class InputRules(_Layer):
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
         if not self.changes_values and not torch.is_grad_enabled():
             return call(args, kwargs)
+        if len(args) == 1 and not kwargs and (new := self.quick_cut(args[0])) is not None:
+            self.aliases.link(args[0], new, self.effects[0].at.label)
+            return call_with_one(self.aliases, call, args[0], new)
         swaps = self.swaps([picked_inputs(one.at, args, kwargs, one.at.site.picks) for one in self.effects])
         return call_with(self.aliases, call, args, kwargs, swaps) if swaps else call(args, kwargs)
 
@@ -153,5 +170,11 @@ class OutputRules(_Layer):
         output = call(args, kwargs)
         if not self.changes_values and not torch.is_grad_enabled():
             return output
+        if (new := self.quick_cut(output)) is not None:
+            old = self.aliases.unless_watched(output, new, self.effects[0].at.label)
+            del output  # Usually its last reference, and then there is nothing to watch.
+            if old is not None and (survivor := old()) is not None:
+                self.aliases.link(survivor, new, self.effects[0].at.label)
+            return new
         swaps = self.swaps([picked_outputs(one.at, output) for one in self.effects])
         return containers.replaced(output, [(path, new) for path, _, new, _ in swaps]) if swaps else output

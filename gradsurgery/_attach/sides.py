@@ -64,11 +64,22 @@ def call_with(aliases: AliasWatch, call: Call, args: Args, kwargs: Kwargs, swaps
         if is_compiling():
             traced_aliases.write_back(old, new)
         elif new.grad_fn is not history:
-            aliases.write_back(old, new, [tensor for _, tensor in containers.tensors_in(output)], since)
-            output = old if output is new else output
+            output = _written_back(aliases, old, new, output, since)
     if filled:
         _pass_back_edits(filled, [(old, new) for _, old, new, _ in swaps] + copies)
     return output
+
+
+def call_with_one(aliases: AliasWatch, call: Call, old: Tensor, new: Tensor) -> Any:
+    """`call_with` for a call whose only argument is a tensor, in eager mode."""
+    history, since = new.grad_fn, internals.next_sequence_number()
+    output = call((new,), {})
+    return output if new.grad_fn is history else _written_back(aliases, old, new, output, since)
+
+
+def _written_back(aliases: AliasWatch, old: Tensor, new: Tensor, output: Any, since: int) -> Any:
+    aliases.write_back(old, new, [tensor for _, tensor in containers.tensors_in(output)], since)
+    return old if output is new else output
 
 
 def _pass_back_edits(filled: list[tuple[Any, Any, dict[Any, Any]]], pairs: list[tuple[Any, Any]]) -> None:

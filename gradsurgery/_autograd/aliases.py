@@ -69,6 +69,14 @@ class AliasWatch:
             self._review(family)
         self._join(family, new)
 
+    def unless_watched(self, old: Tensor, new: Tensor, label: str) -> "weakref.ref[Tensor] | None":
+        """Link the two if `old` has a family. Otherwise return a reference, to link them if it stays alive."""
+        base = base_of(old)
+        if id(base) not in self._members:
+            return weakref.ref(base)
+        self.link(base, new, label)
+        return None
+
     def write_back(self, old: Tensor, new: Tensor, results: Iterable[Tensor], since: int) -> None:
         """A call changed `new` in place. Let its caller, who holds `old`, see that in the history too."""
         base = base_of(old)
@@ -96,7 +104,8 @@ class AliasWatch:
         backward = internals.backward_id()
         if backward != self._reviewed_backward:
             self._reviewed_backward = backward
-            self._review_all()
+            if self._members or self._changed_leaf:
+                self._review_all()
             if self._marks:
                 self._search_backward(())
 
