@@ -1,6 +1,7 @@
 """Matches a Spec against a model."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -137,7 +138,8 @@ def _in_listed_order(sites: list[Site], place: Place, index: ModelIndex) -> list
 
 def is_callable(module: nn.Module) -> bool:
     """A ModuleList and its like only hold other modules."""
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+    forward = getattr(module, "forward", None)  # A scripted one has none at all, and a tap may stand in for it.
+    return forward is not None and getattr(inspect.unwrap(forward), "__func__", None) is not nn.Module.forward
 
 
 def _compounding(planned: PlannedRule, index: ModelIndex) -> Iterator[Misfit]:
