@@ -1,6 +1,7 @@
 """Shows each spelling of an op to the rules in one form: out of place, with its operands in the op's order."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -56,8 +57,11 @@ class OpCall:
         results = result if isinstance(result, tuple) else (result,)
         if len(results) != len(written):
             raise self._site.error(f"the op writes {len(written)} tensor(s), but got {len(results)}. Return as many.")
-        for tensor, value in zip(written, results, strict=True):
-            self._write(tensor, value, may_resize=out is not None)
+        # Dropout that drops nothing writes nothing, so what was saved from the tensor must stay valid.
+        is_idle = "dropout" in form.op and (kwargs.get("p") == 0 or kwargs.get("training") is False)
+        with internals.keeping_version(written) if is_idle and not self._changes_values else nullcontext():
+            for tensor, value in zip(written, results, strict=True):
+                self._write(tensor, value, may_resize=out is not None)
         return type(result)(written) if isinstance(result, tuple) else written[0]
 
     def _write(self, tensor: Tensor, value: Tensor, *, may_resize: bool) -> None:

@@ -17,6 +17,7 @@ from gradsurgery._attach.taps import Call, Layer
 from gradsurgery._autograd.arguments import Args, Kwargs
 from gradsurgery._torch import internals
 from gradsurgery._torch.ops import OPAQUE, RESHAPING, spelling_of
+from gradsurgery._torch.scripts import scripted_ops
 
 
 class _Cloak(threading.local):
@@ -79,7 +80,11 @@ class _Scope:
         self.family, self.asked = family, asked
         sites = [at for one in asked.values() for at in one.sites]
         self._changes_values = any(at.live.rule.changes_values for at in sites)
-        self._attentions = [one for one in sites[0].site.module.modules() if isinstance(one, nn.MultiheadAttention)]
+        module = sites[0].site.module
+        self._attentions = [one for one in module.modules() if isinstance(one, nn.MultiheadAttention)]
+        for op, script in scripted_ops(module).items():
+            if op in asked:
+                self.report_unseen(op, f"inside the TorchScript function `{script}`", "Use the plain function.")
 
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
         return internals.eagerly(self._watch, call, args, kwargs)
@@ -157,6 +162,8 @@ class _Watch(TorchFunctionMode):
         for region in opened:
             self._regions.add(region.owner)
             region.around_recomputation(self.scope.again)
+        if internals.under_torch_func() and torch.is_grad_enabled():
+            self.scope.report_unseen(op, "under `torch.func`", "Put the rule on a module around that call.")
         has_no_graph = not torch.is_grad_enabled() and internals.inside_function_forward()
         if self._tracking and has_no_graph and not any(region.reentrant for region in regions):
             where = "inside the forward of an `autograd.Function`, whose own backward decides"

@@ -15,13 +15,13 @@ def to_array(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     array = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
-    array.setflags(write=False)
+    array.setflags(False)  # type: ignore[call-arg]  # `write`: by keyword it takes four times as long.
     return array
 
 
 def from_array(value: Any) -> Tensor:
     """A read-only array may be an input's memory, and torch lacks some of NumPy's strides: both are copied."""
-    array = np.asarray(value)
+    array = value if type(value) is np.ndarray else np.asarray(value)
     if array.flags.writeable:
         try:
             return torch.from_numpy(array)

@@ -35,7 +35,9 @@ class CustomGradient:
         self.registered_backward: Callable[..., Any] | None = None
         self._wants_needs_grad = _NEEDS_GRAD in self.signature.names
         # A class of its own, so that autograd's messages and profiles carry the function's name.
-        self._apply = internals.unchecked_apply(type(self.name, (CustomNode,), {}))
+        node = type(self.name, (CustomNode,), {})
+        internals.call_backward_directly(node)
+        self._apply = internals.unchecked_apply(node)
 
     def backward(self, backward: Callable[..., Any]) -> Callable[..., Any]:
         """Register `backward(saved, *grads)`, which returns one gradient or None per positional input."""

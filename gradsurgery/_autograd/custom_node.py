@@ -21,6 +21,7 @@ ONLY_BACKWARD = (
     "it has only a backward, and cannot run under `torch.func` or forward-mode AD. "
     "Use `backward()` or `torch.autograd.grad`."
 )
+_SEVERAL = (tuple, list)
 _Like = tuple[torch.Size, torch.dtype, torch.device | None] | None  # What is kept of an input that is a tensor.
 
 
@@ -77,7 +78,7 @@ class CustomNode(Function):
         except ValueError as error:
             check_read_only(owner, error)
             raise
-        if isinstance(results, (tuple, list)) or len(likes) > 1:
+        if len(likes) > 1 or isinstance(results, _SEVERAL):
             checked = _gradients(owner, results, likes, given, ctx.needs_input_grad[1:])
         else:
             checked = [_gradient(owner, results, likes[0], 0)]
@@ -130,7 +131,7 @@ def _check_parameters(owner: "CustomGradient", outputs: int) -> None:
 def _gradients(
     owner: "CustomGradient", results: Any, likes: list[_Like], given: int, needed: tuple[bool, ...]
 ) -> list[Tensor | None]:
-    results = results if isinstance(results, (tuple, list)) else (results,)
+    results = results if isinstance(results, _SEVERAL) else (results,)
     count = len(likes)
     if len(results) != count:
         # Backward may answer for inputs that this call left out, and skip trailing options and keyword constants.

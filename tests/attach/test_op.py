@@ -119,6 +119,8 @@ ONE_OPERAND = [
     ("hardswish", nn.Hardswish()),
     ("threshold", nn.Threshold(0.1, 2.0)),
     ("dropout", nn.Dropout(0.5, inplace=True)),
+    ("dropout", lambda x: F.dropout(x.relu(), 0.0, inplace=True)),
+    ("dropout", lambda x: F.dropout(x.relu(), training=False, inplace=True)),
     ("logsigmoid", F.logsigmoid),
     ("softmax", nn.Softmax(-1)),
     ("clip", lambda x: x.clamp_(min=0)),
@@ -374,6 +376,11 @@ def test_under_the_compiler():
     assert_same(actual, (loss, grads["first.weight"]))
 
 
+@torch.jit.script
+def scripted_sine(x):
+    return x.sin()
+
+
 class Sine(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -390,6 +397,8 @@ class Sine(torch.autograd.Function):
         ("sin", lambda x: Sine.apply(x).sin(), "inside the forward of an `autograd.Function`.*kind: function"),
         ("softmax", lambda x: nn.MultiheadAttention(4, 1)(x, x, x)[0].softmax(0), "inside `multi_head_attention"),
         ("t", lambda x: x.clone().t_().t(), "written `t_`. Use the out-of-place `t`"),
+        ("sin", lambda x: scripted_sine(x).sin(), "inside the TorchScript function `scripted_sine`"),
+        ("sin", lambda x: torch.vmap(torch.sin)(x).sin(), "under `torch.func`"),
         ("softmax", F.gumbel_softmax, "never acted.*inside another torch function"),
         ("round", torch.sin, "never acted.*no call of 'round'"),
     ],
