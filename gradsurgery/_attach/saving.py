@@ -34,10 +34,10 @@ class Budget:
         if self._judged:
             return
         self._judged = True
-        shares = self._saver.settled_shares(at.live.planned.order)
-        added = sum(share.bytes_added() for share in shares)
-        freed = sum(share.record.nbytes for share in shares if share.record.storage() is None)
-        stuck = any(share.record.storage() is not None and share.bytes_added() for share in shares)
+        shares = self._saver.shares_of(at.live.planned.order)
+        added = sum(share.bytes_added() for share, _ in shares)
+        freed = sum(share.record.nbytes for share, is_gone in shares if is_gone)
+        stuck = any(share.bytes_added() for share, is_gone in shares if not is_gone)
         if stuck and added > freed:
             at.warn(
                 "adds memory",

@@ -236,6 +236,16 @@ def test_weights_buffers_and_statistics_are_never_handed_over(autocast, frozen):
 
 
 @may_add_memory
+def test_casts_of_a_frozen_packed_projection_are_not_handed_over():
+    attention, spy = nn.MultiheadAttention(8, 2).requires_grad_(False), Spy()
+    model = Program(lambda self, x: self.attention(x, x + 1, x + 2)[0], attention=attention)
+    with saving(model, ("module", ".", spy)), torch.autocast("cpu"):
+        backward(model, torch.randn(5, 3, 8, requires_grad=True))
+    assert spy.shapes
+    assert (8, 8) not in spy.shapes
+
+
+@may_add_memory
 def test_data_in_the_shape_of_a_frozen_weight_is_still_an_activation():
     model, spy = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6).requires_grad_(False)), Spy()
     with saving(model, ("module", ".", spy)), torch.autocast("cpu"):

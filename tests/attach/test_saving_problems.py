@@ -101,7 +101,7 @@ def test_a_class_without_both_methods_is_refused():
 
 def test_warns_when_the_original_stays_alive():
     model, x = mlp(), torch.randn(32, 64)
-    with pytest.warns(SurgeryWarning, match="adds memory: it holds 4,096 bytes and frees 0") as caught:  # noqa: PT031
+    with pytest.warns(SurgeryWarning, match="adds memory: it holds 4,096 bytes and frees 0") as caught:
         with saving(model, ("input", "2", "bf16")):
             assert [held_by(model, x) for _ in range(2)] == [1.5 * x.nbytes] * 2
     assert len(caught) == 1

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from gradsurgery import SurgeryWarning
+from gradsurgery._autograd.saved.codecs import Float16
 from tests.support.checks import assert_identical, gradients
 from tests.support.saving import Program, held_by, relative_error, saving
 
@@ -244,6 +245,23 @@ def test_non_finite_values_reach_the_gradient_and_spare_the_rest(rule, bad):
     finite = exact.isfinite()
     assert_identical(rounded[~finite], exact[~finite])
     assert relative_error({"y": rounded[finite]}, {"y": exact[finite]}) < TOLERANCE[rule]
+
+
+@pytest.mark.parametrize("sharpness", [2, 4, 8])
+def test_large_attention_scores_do_not_blow_up(sharpness):
+    model = program(lambda x: F.scaled_dot_product_attention(x * sharpness, x.flip(0) * sharpness, x.flip(1)))
+    exact = gradient(model)[1]
+    for rule, tolerance in {"bf16": 0.03, "int8": 0.1, "int4": 1.5}.items():
+        assert relative_error(gradient(model, rule)[1], exact) < tolerance
+
+
+@pytest.mark.parametrize("scale", [1, 1e7, 1e-9])
+def test_fp16_chooses_its_form_alike_without_reading_values(scale, monkeypatch):
+    tensor = torch.randn(64) * scale
+    expected = Float16().pack(tensor, 0).restore()
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert_identical(Float16().pack(tensor, 0).restore(), expected)
+    torch.testing.assert_close(expected, tensor, rtol=2**-8, atol=0)
 
 
 def test_a_python_function_is_not_put_on_a_grid():

@@ -31,6 +31,11 @@ class Codec:
     built_in = True
     coarse = False  # Rounds to a grid, so that small values lose their sign and their relative precision.
 
+    @property
+    def steps(self) -> int:
+        """About how many steps it has from a tensor's least element to its greatest."""
+        raise NotImplementedError
+
     def shrinks(self, count: int, dtype: torch.dtype) -> bool:
         return True
 
@@ -63,6 +68,8 @@ class _EitherHalf(Converted):
 
 
 class BFloat16(Codec):
+    steps = 2**10
+
     def shrinks(self, count: int, dtype: torch.dtype) -> bool:
         return dtype.itemsize > 2
 
@@ -72,6 +79,8 @@ class BFloat16(Codec):
 
 class Float16(BFloat16):
     """Its range is short, so a tensor that lies outside it is held as bf16."""
+
+    steps = 2**13
 
     def pack(self, tensor: Tensor, draw: int) -> Packed:
         largest = tensor.nan_to_num(0, 0, 0).abs_().amax()
@@ -94,11 +103,14 @@ def _to_bf16(tensor: Tensor) -> Tensor:
     return half.masked_fill_(half.isneginf().logical_and_(tensor >= torch.finfo(torch.float32).min), _BF16.min)
 
 
+@dataclass(frozen=True)
 class Integers(Codec):
+    bits: int
     coarse = True
 
-    def __init__(self, bits: int) -> None:
-        self.bits = bits
+    @property
+    def steps(self) -> int:
+        return 2**self.bits - 1
 
     def shrinks(self, count: int, dtype: torch.dtype) -> bool:
         return count >= TINY and dtype.itemsize > 1

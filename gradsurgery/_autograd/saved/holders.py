@@ -66,7 +66,7 @@ class Holder:
         self.share: Share | None = None
         self.claim: Claim | None = None
         self.role: Role | None = None
-        self.detail: Any = None  # The bounds of a RANGE, or the count of INDICES.
+        self.detail: Any = None  # The bounds of a RANGE, the count of INDICES, or the error of what is SCORED.
         self.piece: Piece | None = None
 
     def describe(self, record: "Record", tensor: Tensor, draw: int) -> None:

@@ -9,6 +9,8 @@ import math
 import weakref
 from collections.abc import Iterable, Iterator
 
+import torch
+
 from gradsurgery._autograd.saved.holders import MODULE, Holder
 from gradsurgery._autograd.saved.roles import Role, amplifies, role_of
 from gradsurgery._torch import internals
@@ -48,13 +50,15 @@ class Pending:
                 continue
             (seen if after is Next.UNFINISHED else self._walked).add(number)
             slots = [(slot, one) for slot, one in internals.saved_slots(node) if isinstance(one, Holder)]
+            found = []
             for slot, holder in slots:
                 if holder.role is None and holder in self.holders:
                     holder.role = _role(node, slot, holder, after)
                     if holder.role is not None:
                         holder.detail = _detail(node, holder.role, dict(slots))
                         self.holders.discard(holder)
-                        yield holder
+                        found.append(holder)
+            yield from found  # Only now, since a detail may need the other originals.
             if slots:
                 after = Next.AMPLIFYING if amplifies(node) else Next.SMOOTH
             stack += [(before, after) for before, _ in node.next_functions]
@@ -77,7 +81,24 @@ def _role(node: Node, slot: str, holder: Holder, after: Next) -> Role | None:
 def _detail(node: Node, role: Role, slots: dict[str, Holder]) -> object:
     if role is Role.RANGE:
         return internals.saved_number(node, "min_val"), internals.saved_number(node, "max_val")
+    if role is Role.SCORED:
+        return _score_error(node, slots)
     pooled = slots.get("self")
     if role is Role.INDICES and pooled is not None and pooled.record is not None:
         return math.prod(pooled.geometry.shape[-3 if "3D" in type(node).__name__ else -2 :])
     return None
+
+
+def _score_error(node: Node, slots: dict[str, Holder]) -> float:
+    """How far the worst attention scores would be off on a grid of one step. Only a CPU can look for free."""
+    pair = [slots[name] for name in ("query", "key") if name in slots]
+    if known := [holder.detail for holder in pair if holder.detail is not None]:
+        return known[0]
+    tensors = [holder.original for holder in pair if holder.original is not None and holder.original.is_cpu]
+    if len(tensors) < 2:
+        return math.inf
+    query_span, key_span = (float(one.amax() - one.amin()) for one in tensors)
+    query_norm, key_norm = (float(torch.linalg.vector_norm(one, dim=-1).amax()) for one in tensors)
+    scale = internals.saved_number(node, "scale") or tensors[0].shape[-1] ** -0.5
+    # Random rounding has a variance of a sixth of a step squared.
+    return abs(scale) * math.hypot(query_span * key_norm, key_span * query_norm) / math.sqrt(6)

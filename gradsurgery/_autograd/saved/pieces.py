@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from torch import Tensor
 
@@ -14,7 +14,7 @@ from gradsurgery._torch import internals
 class Piece:
     """With `flat`, `pack` gets the elements in the order of their memory, and otherwise in their own shape."""
 
-    __slots__ = ("__weakref__", "_layout", "_restored", "_unread", "footprint", "packed", "readers")
+    __slots__ = ("__weakref__", "_layout", "_restored", "_unread", "footprint", "form", "packed", "readers")
 
     def __init__(self, tensor: Tensor, geometry: Geometry, pack: Callable[[Tensor], Packed], *, flat: bool) -> None:
         self.footprint = Footprint.of(geometry)
@@ -22,6 +22,7 @@ class Piece:
         self._layout = None if flat else self.footprint.compacted(geometry)
         elements = geometry.on(tensor)
         self.packed = pack(in_memory_order(elements) if flat else elements)
+        self.form: Hashable = None  # Pieces of one form can stand in for each other.
         self.readers = self._unread = 0
         self._restored: Tensor | None = None
 

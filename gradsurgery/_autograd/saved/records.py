@@ -73,6 +73,7 @@ class Share:
         return None if pieces is None else next(filter(None, (one() for one in pieces.covering(footprint))), None)
 
     def add_piece(self, form: Hashable, piece: Piece) -> None:
+        piece.form = form
         self._pieces.setdefault(form, ByFootprint()).put(piece.footprint, weakref.ref(piece))
 
     def bytes_handed(self) -> int:

@@ -23,6 +23,7 @@ class Role(enum.Enum):
     FRAGILE = enum.auto()  # Exponentiated, inverted, tested for equality, or unknown: no built-in rounds it.
     SENSITIVE = enum.auto()  # Needs a small relative error, which a cast has and a grid of integers has not.
     PROBABILITY = enum.auto()  # A VALUE, unless the next op takes its logarithm or divides by it.
+    SCORED = enum.auto()  # Fused attention exponentiates the product of these anew, errors included.
     SIGN = enum.auto()  # Only compared with zero.
     RANGE = enum.auto()  # Only compared with two bounds.
     UNREAD = enum.auto()  # Only its shape is used.
@@ -37,7 +38,8 @@ _TABLE = [
         (r"\w*(Batch|Layer|Group|Rms)Norm\w*", "input", Role.VALUE),
         (r"\w*(Batch|Layer|Group|Rms|Weight)Norm\w*", ".*", Role.STATISTIC),
         (r"Rrelu\w*", "noise", Role.STATISTIC),
-        (r"\w*Attention\w*", "query|key|value|output", Role.VALUE),
+        (r"\w*Attention\w*", "query|key", Role.SCORED),
+        (r"\w*Attention\w*", "value|output", Role.VALUE),
         (r"Mm|Bmm|Mv|V?[dD]ot|Add(mm|mv|bmm|r|cmul)|Baddbmm|Matmul|GroupedMm|Trilinear", ".*", Role.VALUE),
         (r"(Mkldnn)?Linear|\w*Conv\w*|Mul|Lerp|Glu|Gelu|Silu|Mish|Softplus|Tanh|Hardswish", ".*", Role.VALUE),
         (r"Elu|Celu|Erfc?", ".*", Role.VALUE),

@@ -210,10 +210,11 @@ class Saver:
 
     # Backward
 
-    def settled_shares(self, order: int) -> list[Share]:
-        """What the rule at this position holds now, but for storages whose fate is still open."""
+    def shares_of(self, order: int) -> list[tuple[Share, bool]]:
+        """What the rule at this position holds, each with whether the original is gone, or may yet go."""
         unsettled = {holder.record for holder in self._pending.holders if holder.claim and holder.tracked}
-        return [share for share in self._shares if share.order == order and share.record not in unsettled]
+        shares = (share for share in self._shares if share.order == order)
+        return [(share, share.record.storage() is None or share.record in unsettled) for share in shares]
 
     def _unpack(self, holder: Holder) -> Tensor:
         claim = holder.claim

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from gradsurgery._autograd.saved.bits import pack_mask
-from gradsurgery._autograd.saved.codecs import TINY, Codec, Mask, Packed, narrowed
+from gradsurgery._autograd.saved.codecs import TINY, Codec, Integers, Mask, Packed, narrowed
 from gradsurgery._autograd.saved.geometry import Footprint, Geometry
 from gradsurgery._autograd.saved.holders import Claim, Holder
 from gradsurgery._autograd.saved.pieces import Piece, Verbatim, in_memory_order
 from gradsurgery._autograd.saved.records import Share
 from gradsurgery._autograd.saved.roles import Role
 
-_VALUES = "values"
+_SCORE_ERROR, _ROUGH_SCORE_ERROR = 0.1, 1.0  # The most that rounding may move the worst of attention's scores.
 
 
 def settle(holder: Holder, tensor: Tensor, claim: Claim, share: Share) -> None:
@@ -23,7 +23,7 @@ def settle(holder: Holder, tensor: Tensor, claim: Claim, share: Share) -> None:
     codec = claim.claimant.codec
     if not codec.built_in:
         if tensor.is_floating_point():
-            holder.trade(_values(holder, tensor, claim, share))
+            holder.trade(_values(holder, tensor, claim, codec, share))
         else:
             holder.keep(tensor)
     elif holder.role is Role.UNREAD:
@@ -77,16 +77,24 @@ def _rounded(holder: Holder, tensor: Tensor, claim: Claim, share: Share) -> Piec
         return None
     if codec.coarse and role in (Role.SENSITIVE, Role.SIGN):
         return None
+    if role is Role.SCORED:
+        # With the scores of a trained model, 4 bits can turn a probability into thousands.
+        allowed = _ROUGH_SCORE_ERROR if codec.steps < Integers(8).steps else _SCORE_ERROR
+        finer = [one for one in (codec, Integers(4), Integers(8)) if one.steps >= codec.steps]
+        enough = [one for one in finer if holder.detail / one.steps < allowed]
+        if not enough:
+            return None
+        codec = enough[0]
     if codec.shrinks(Footprint.of(claim.geometry or holder.geometry).count, tensor.dtype):
-        return _values(holder, tensor, claim, share)
-    return share.find(_VALUES, holder.footprint)  # Kept exact, a tiny view would hold all of its storage.
+        return _values(holder, tensor, claim, codec, share)
+    return share.find(codec, holder.footprint)  # Kept exact, a tiny view would hold all of its storage.
 
 
-def _values(holder: Holder, tensor: Tensor, claim: Claim, share: Share) -> Piece:
-    codec, geometry = claim.claimant.codec, claim.geometry or holder.geometry
+def _values(holder: Holder, tensor: Tensor, claim: Claim, codec: Codec, share: Share) -> Piece:
+    geometry = claim.geometry or holder.geometry
     pack = functools.partial(codec.pack, draw=holder.draw)
     count = Footprint.of(geometry).count
-    if (piece := share.find(_VALUES, holder.footprint)) is not None:
+    if (piece := share.find(codec, holder.footprint)) is not None:
         return piece
     if not codec.built_in and geometry == holder.geometry and math.prod(geometry.shape) != count:
         return Verbatim(tensor, pack)
@@ -95,7 +103,7 @@ def _values(holder: Holder, tensor: Tensor, claim: Claim, share: Share) -> Piece
     if codec.built_in and count < capacity < share.stored:
         geometry = Geometry((capacity,), (1,), 0)  # Overlapping views would together take more than the storage.
     piece = Piece(tensor, geometry, pack, flat=codec.built_in)
-    share.add_piece(_VALUES, piece)
+    share.add_piece(codec, piece)
     if share.stored > count:
         _replace_narrower(piece, share)
     return piece
@@ -103,5 +111,5 @@ def _values(holder: Holder, tensor: Tensor, claim: Claim, share: Share) -> Piece
 
 def _replace_narrower(piece: Piece, share: Share) -> None:
     for other in share.traded.within(piece.footprint):
-        if other.share is share and other.piece is not None and type(other.piece.packed) is type(piece.packed):
+        if other.share is share and other.piece is not None and other.piece.form == piece.form:
             other.trade(piece)
