@@ -14,7 +14,7 @@ from torch import nn
 
 from gradsurgery._attach.patches import Patches, StandIn
 from gradsurgery._autograd.arguments import Args, Kwargs
-from gradsurgery._torch.internals import CALL_ATTRIBUTES
+from gradsurgery._torch.internals import CALL_ATTRIBUTES, as_compilable
 
 Call = Callable[[Args, Kwargs], Any]
 Layer = Callable[[Call, Args, Kwargs], Any]
@@ -59,10 +59,12 @@ class _Opener(StandIn):
 
 
 class Tap(StandIn):
-    def __init__(self, original: Any, called: Sequence[Layer], direct: Sequence[Layer]) -> None:
+    def __init__(self, original: Any, called: Sequence[Layer], direct: Sequence[Layer], *, is_root: bool) -> None:
         super().__init__(original)
         self._gate = _Gate()
-        self._called, self._direct = chain(called, Plain(original)), chain(direct, Plain(original))
+        self._is_root = is_root
+        plain = Plain(as_compilable(original) if is_root else original)  # `torch.compile` cannot see it behind a tap.
+        self._called, self._direct = chain(called, plain), chain(direct, plain)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._gate.is_open:
@@ -70,11 +72,11 @@ class Tap(StandIn):
             return self._called(args, kwargs)
         return self._direct(args, kwargs)
 
-    def install(self, patches: Patches, module: nn.Module, name: str, *, is_root: bool) -> None:
+    def install(self, patches: Patches, module: nn.Module, name: str) -> None:
         patches.set(module, name, self)
         for attribute in CALL_ATTRIBUTES if name == "forward" else ():
             if (call := getattr(module, attribute)) is not None:
-                patches.set(module, attribute, _Opener(call, self._gate, module if is_root else None))
+                patches.set(module, attribute, _Opener(call, self._gate, module if self._is_root else None))
 
     def switch_off(self) -> None:
         """Others may have kept a reference to this tap, such as a bound method or a compiled function."""

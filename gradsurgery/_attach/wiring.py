@@ -104,8 +104,9 @@ class Wiring:
             entry = self._index.names_of[module][0]
             direct = self._wanted.get((module, method, None), _Wanted(entry))
             called = self._wanted.get((module, None, None), _Wanted(entry)) + direct if method == "forward" else None
-            tap = Tap(getattr(entry.thing, method), self._layers(called) if called else [], self._layers(direct))
-            tap.install(self._patches, entry.thing, method, is_root=entry.parent is None)
+            layers = self._layers(called) if called else [], self._layers(direct)
+            tap = Tap(getattr(entry.thing, method), *layers, is_root=entry.parent is None)
+            tap.install(self._patches, entry.thing, method)
             self._taps.append(tap)
 
     @property

@@ -254,6 +254,13 @@ def compile_only_inline(code: CodeType) -> None:
     skip_code(code)
 
 
+def as_compilable(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler starts no graph in torch's own code. It gives a model like `Sequential` this frame to start in."""
+    from torch._dynamo.external_utils import wrap_inline
+
+    return wrap_inline(forward) if getattr(forward, "__module__", "").startswith("torch.nn.") else forward
+
+
 def is_traced(tensor: Tensor) -> bool:
     return torch._subclasses.fake_tensor.is_fake(tensor)
 

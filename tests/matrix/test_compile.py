@@ -165,3 +165,14 @@ def test_a_transfer_into_a_checkpoint():
         actual = backward(torch.compile(model, backend="aot_eager", fullgraph=True), x)[1]
     model.middle = lambda mid, h: by_hand.transferred(h, mid(h * 2))
     assert_same(list(actual.values()), list(backward(model, x)[1].values()))
+
+
+@pytest.mark.parametrize("compile_first", [False, True])
+def test_a_model_of_torchs_own_classes(compile_first):
+    model, x, backend = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(2, 4), Counting()
+    plain = backward(model, x)[1]["0.weight"]
+    early = torch.compile(model, backend=backend, fullgraph=True)
+    with attach(model, one_rule(kind="scale", output="0", factor=2)):
+        backward(early if compile_first else torch.compile(model, backend=backend, fullgraph=True), x)
+    assert backend.graphs == 1
+    assert_same(model[0].weight.grad, 2 * plain)
