@@ -103,7 +103,7 @@ def step_times(processes: int, products: int, rounds: int) -> dict[str, list[flo
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
-        ).fit(Busy(products), [torch.randn(WIDTH, WIDTH)] * steps)
+        ).fit(Busy(products), torch.utils.data.DataLoader([torch.randn(WIDTH, WIDTH)] * steps, batch_size=None))
         return json.loads(result.read_text())
 
 

@@ -122,7 +122,7 @@ class GradSurgery(_AnyCallback):
         self._fit = self._trial = self._evaluation = self._loaded = self._continued = None
         self._is_fitting = False
         self._patches.undo()
-        for surgery in (evaluation, trial and trial.surgery):
+        for surgery in (evaluation, None if trial is None else trial.surgery):
             if surgery is not None:
                 surgery.remove()
         if fit is not None and (memory := fit.close()) is not None:

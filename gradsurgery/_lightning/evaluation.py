@@ -21,7 +21,7 @@ def memory_in(checkpoint: dict[str, Any], key: str, last_fit: Memory | None, *, 
         return Memory.from_state(state)
     # One with weights only, or from a run without this callback. `global_step` counts each optimizer.
     steps = internals.batches_done_in(checkpoint) if is_manual else checkpoint.get("global_step", 0)
-    return Memory(steps, last_fit and last_fit.total_steps)
+    return Memory(steps, None if last_fit is None else last_fit.total_steps)
 
 
 def attach_for_evaluation(trainer: Trainer, weights: Memory | None, rules_at: Callable[[int], Spec]) -> Surgery:

@@ -27,7 +27,7 @@ def is_inside_window(trainer: Trainer) -> bool:
 
 def is_batch_done(trainer: Trainer) -> bool:
     """If not, a run that resumes from here repeats the batch."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
     return progress.processed == progress.ready
 
 

@@ -41,7 +41,8 @@ class _Dumper(_DUMPER):  # type: ignore[misc]
 
 def _text(dumper: Any, value: str) -> Any:
     """Quoted wherever our reader would take it for a number, which PyYAML does not for `1e-3`."""
-    return dumper.represent_scalar("tag:yaml.org,2002:str", value, None if Unquoted(value).guessed() == value else "'")
+    style = '"' if "\n" in value else None if Unquoted(value).guessed() == value else "'"
+    return dumper.represent_scalar("tag:yaml.org,2002:str", value, style)
 
 
 _Dumper.add_representer(str, _text)
@@ -52,7 +53,10 @@ def as_yaml(data: Any) -> str:
 
 
 def _content(revisions: list[dict[str, Any]]) -> bytes:
-    return as_yaml({"version": VERSION, "revisions": revisions}).encode()
+    """In ASCII and without folded lines, since our reader tidies odd spaces and indents, as editors leave them."""
+    return yaml.dump(
+        {"version": VERSION, "revisions": revisions}, Dumper=_Dumper, sort_keys=False, width=2**30
+    ).encode()
 
 
 def keep_other_history(path: str, revisions: list[dict[str, Any]]) -> None:

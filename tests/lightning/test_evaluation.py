@@ -59,7 +59,7 @@ def test_after_resuming_a_run_that_had_ended():
 def test_a_checkpoint_without_our_state(weights_only):
     trained(weights_only=weights_only)
     assert factor_in(trainer_with(GradSurgery(by_step())), Probe(), ckpt_path="step=4.ckpt") == 3
-    with pytest.raises(RuleError, match="length of the run is unknown. Set the Trainer's `max_steps`"):
+    with pytest.raises(RuleError, match=r"length of the run is unknown\. Set the Trainer's `max_steps`"):
         factor_in(trainer_with(GradSurgery(IN_PERCENT)), Probe(), ckpt_path="step=4.ckpt")
     assert factor_in(trainer_with(GradSurgery(IN_PERCENT), max_steps=8), Probe(), ckpt_path="step=4.ckpt") == 3
 

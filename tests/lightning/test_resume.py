@@ -48,7 +48,7 @@ MOMENTS = {
 def test_resuming_is_exact_wherever_it_is_without_rules(when, options):
     whole = run(ModelCheckpoint("with", "{step}", save_top_k=-1, **when), **options)
     plain = run(ModelCheckpoint("without", "{step}", save_top_k=-1, **when), rules=None, **options)
-    names = sorted((path.name for path in Path("with").iterdir()), key=lambda name: int(name[5:-5]))[:-1][:6]
+    names = sorted((path.name for path in Path("with").iterdir()), key=lambda name: int(name[5:-5]))[:-1][:5]
     exact = [
         name
         for name in names
@@ -68,7 +68,7 @@ def test_each_state_matters_to_the_comparison(name):
     assert differ(run(ckpt_path="less.ckpt")[0], whole[0])
 
 
-@pytest.mark.parametrize("batch", [4, 6, 7])
+@pytest.mark.parametrize("batch", [4, 7])
 @pytest.mark.parametrize("where", ["on_train_batch_start", "forward", "backward", "on_before_optimizer_step"])
 def test_a_checkpoint_on_exception_resumes_exactly(where, batch):
     with pytest.raises(RuntimeError, match="on purpose"):

@@ -114,7 +114,7 @@ def test_the_epoch_that_weight_averaging_adds_for_batch_norms_does_not_count():
 @pytest.mark.parametrize("options", [{"max_epochs": -1}, {"data": DataLoader(Stream(), 8)}], ids=["endless", "stream"])
 def test_a_percentage_of_an_unknown_length_is_refused(options):
     model = Net()
-    with pytest.raises(RuleError, match="rule 'r': 'over' is a percentage.*unknown. Set the Trainer's `max_steps`"):
+    with pytest.raises(RuleError, match=r"rule 'r': 'over' is a percentage.*unknown\. Set the Trainer's `max_steps`"):
         fit(model, GradSurgery(WHOLE_RUN), **options)
     assert_identical(weights(model), weights(Net()))
     assert traces(model) == traces(Net())

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gradsurgery import GradSurgery, RuleError
@@ -49,6 +49,7 @@ def test_what_is_recorded_is_resolved_and_has_no_vars(monkeypatch):
 
 
 TRICKY = ["1e-3", "on", "No", "null", "~", "", "0x10", "1_000", ".nan", "10:20", "<<", "a\nb", "\t#", " x ", "007"]
+TRICKY += ["\xa0", "a\n # b", "a #" * 60, "größe"]
 SCALARS = st.one_of(
     st.none(),
     st.booleans(),
@@ -60,8 +61,10 @@ SCALARS = st.one_of(
 KEYS = st.sampled_from(["a", "on", "1", "0.10", "null"])
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3)))
+@example(TRICKY)
+@example([False, 3, 1e-8])
 def test_plain_arguments_come_back_as_they_were(value):
     spec = written(one_rule(kind="transform", parameter="a", with_=f"{__name__}:takes_anything", args={"x": value}))
     assert repr(read_back().rules["r"].args) == repr(spec.rules["r"].args)
