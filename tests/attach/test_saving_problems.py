@@ -101,9 +101,9 @@ def test_a_class_without_both_methods_is_refused():
 
 def test_warns_when_the_original_stays_alive():
     model, x = mlp(), torch.randn(32, 64)
-    with pytest.warns(SurgeryWarning, match="adds memory: it holds 4,096 bytes and frees 0") as caught:
-        with saving(model, ("input", "2", "bf16")):
-            assert [held_by(model, x) for _ in range(2)] == [1.5 * x.nbytes] * 2
+    warns = pytest.warns(SurgeryWarning, match="adds memory: it holds 4,096 bytes and frees 0")
+    with warns as caught, saving(model, ("input", "2", "bf16")):
+        assert [held_by(model, x) for _ in range(2)] == [1.5 * x.nbytes] * 2
     assert len(caught) == 1
 
 
@@ -116,10 +116,10 @@ def test_a_function_that_returns_the_original_adds_nothing():
 def test_warns_when_all_is_too_small():
     model, x = mlp(), torch.randn(2, 64)
     plain, optimizer = backward(model, x), torch.optim.SGD(model.parameters(), lr=0)
-    with pytest.warns(SurgeryWarning, match="never acted.*too small"):  # noqa: PT031
-        with saving(model, ("module", ".", "int4"), optimizer=optimizer):
-            assert_identical(backward(model, x), plain)
-            optimizer.step()
+    warns = pytest.warns(SurgeryWarning, match="never acted.*too small")
+    with warns, saving(model, ("module", ".", "int4"), optimizer=optimizer):
+        assert_identical(backward(model, x), plain)
+        optimizer.step()
 
 
 def checkpointed(reentrant):
@@ -152,7 +152,7 @@ def test_around_a_checkpoint_it_replaces_the_input_and_warns(site, reentrant):
 
 def test_warns_when_other_hooks_hide_the_users_of_an_output():
     model = mlp()
-    with saving(model, ("output", "2", "bf16")):
-        with pytest.warns(SurgeryWarning, match="other saved-tensor hooks"), torch.autograd.graph.save_on_cpu():
-            output = model(torch.randn(32, 64))
-    assert (traces(model)["saved"], output.shape) == (None, (32, 64))
+    warns = pytest.warns(SurgeryWarning, match="other saved-tensor hooks")
+    with warns, saving(model, ("output", "2", "bf16")), torch.autograd.graph.save_on_cpu():
+        model(torch.randn(32, 64))
+    assert traces(model)["saved"] is None

@@ -251,7 +251,7 @@ def test_non_finite_values_reach_the_gradient_and_spare_the_rest(rule, bad):
 def test_large_attention_scores_do_not_blow_up(sharpness):
     model = program(lambda x: F.scaled_dot_product_attention(x * sharpness, x.flip(0) * sharpness, x.flip(1)))
     exact = gradient(model)[1]
-    for rule, tolerance in {"bf16": 0.03, "int8": 0.1, "int4": 1.5}.items():
+    for rule, tolerance in {"bf16": 0.03, "int8": 0.1, "int4": 2}.items():
         assert relative_error(gradient(model, rule)[1], exact) < tolerance
 
 

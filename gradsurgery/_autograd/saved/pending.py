@@ -41,19 +41,22 @@ class Pending:
     def identify(self, starts: Iterable[Node], after: Next) -> Iterator[Holder]:
         """Give their roles to the holders in these nodes and behind them."""
         stack = [(node, after) for node in starts]
-        # The op that is saving may add to its own node, which is where such a walk starts.
-        seen: set[int] = set()
+        provisional: list[int] = []  # The nodes that were reached from the unfinished op, before any other saver.
+        deferred = False
         while stack and self.holders:
             node, after = stack.pop()
             number = -1 if node is None else internals.sequence_number(node)
-            if number < self._since or number in self._walked or number in seen:
+            if number < self._since or number in self._walked:
                 continue
-            (seen if after is Next.UNFINISHED else self._walked).add(number)
+            self._walked.add(number)
+            if after is Next.UNFINISHED:
+                provisional.append(number)
             slots = [(slot, one) for slot, one in internals.saved_slots(node) if isinstance(one, Holder)]
             found = []
             for slot, holder in slots:
                 if holder.role is None and holder in self.holders:
                     holder.role = _role(node, slot, holder, after)
+                    deferred = deferred or holder.role is None
                     if holder.role is not None:
                         holder.detail = _detail(node, holder.role, dict(slots))
                         self.holders.discard(holder)
@@ -62,6 +65,8 @@ class Pending:
             if slots:
                 after = Next.AMPLIFYING if amplifies(node) else Next.SMOOTH
             stack += [(before, after) for before, _ in node.next_functions]
+        # The op that is saving may yet add to the first node, which is then its own.
+        self._walked.difference_update(provisional if deferred else provisional[:1])
 
 
 def _role(node: Node, slot: str, holder: Holder, after: Next) -> Role | None:

@@ -10,7 +10,7 @@ import re
 from types import CodeType
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from gradsurgery._torch import internals
@@ -56,11 +56,12 @@ _TABLE = [
 _AMPLIFIES = re.compile(r"Log(2|10|1P|it)?|Xlogy|Div|Pow|R?[sS]qrt|Reciprocal|Clamp\w*|\w*CrossEntropy\w*")
 
 # Autograd hides the node of an in-place op on a view, such as a ReLU after a 3-D `Linear`. The caller tells.
+# It also spares the commonest saver the wait for its node, which on a side branch lasts until the call ends.
 _BY_CALLER = {
     function.__code__: role
     for functions, role in [
         ((F.relu, F.leaky_relu), Role.SIGN),
-        ((F.silu, F.mish, F.hardswish), Role.VALUE),
+        ((F.silu, F.mish, F.hardswish, nn.Linear.forward), Role.VALUE),
         ((F.dropout,), Role.MAYBE_MASK),
     ]
     for function in functions
@@ -80,7 +81,7 @@ def role_of(node: Node, slot: str, tensor: Tensor, *, tracked: bool) -> Role:
         # Of a Function written in Python nothing is known, but its statistics are among its intermediates.
         compiled = type(node).__name__.startswith("CompiledFunction")
         return Role.SENSITIVE if tracked and not compiled else Role.FRAGILE
-    name = _name(type(node))
+    name = _name(type(node).__name__)
     if _is_small_power(node):
         return Role.VALUE
     if name == "Elu" and internals.saved_number(node, "alpha") != 1:
@@ -94,7 +95,7 @@ def role_of(node: Node, slot: str, tensor: Tensor, *, tracked: bool) -> Role:
 
 def amplifies(node: Node) -> bool:
     """Whether its gradient grows without bound as its input nears 0, and with it any error in that input."""
-    return _AMPLIFIES.fullmatch(_name(type(node))) is not None and not _is_small_power(node)
+    return _AMPLIFIES.fullmatch(_name(type(node).__name__)) is not None and not _is_small_power(node)
 
 
 def _is_small_power(node: Node) -> bool:
@@ -102,8 +103,8 @@ def _is_small_power(node: Node) -> bool:
 
 
 @functools.lru_cache(1024)
-def _name(kind: type) -> str:
-    return re.sub(r"Backward\d*$", "", kind.__name__)
+def _name(kind: str) -> str:
+    return re.sub(r"Backward\d*$", "", kind)
 
 
 @functools.cache
