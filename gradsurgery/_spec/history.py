@@ -48,10 +48,6 @@ def _text(dumper: Any, value: str) -> Any:
 _Dumper.add_representer(str, _text)
 
 
-def as_yaml(data: Any) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
 def _content(revisions: list[dict[str, Any]]) -> bytes:
     """In ASCII and without folded lines, since our reader tidies odd spaces and indents, as editors leave them."""
     return yaml.dump(
