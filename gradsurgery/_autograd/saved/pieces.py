@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 from torch import Tensor
 
-from gradsurgery._autograd.saved.codecs import Packed
+from gradsurgery._autograd.saved.codecs import Converted, Packed
 from gradsurgery._autograd.saved.geometry import Footprint, Geometry
 from gradsurgery._torch import internals
 
@@ -28,10 +28,13 @@ class Piece:
 
     def restore(self, geometry: Geometry) -> Tensor:
         values = self._unpacked() if self._restored is None else self._restored
-        if self._restored is None and self.readers > 1 and internals.backward_id() != internals.NO_BACKWARD:
-            # Unpacked once for all its readers. Not all of them need take part in this backward.
-            self._restored, self._unread = values, self.readers
-            internals.after_this_backward(functools.partial(_drop_restored, weakref.ref(self)))
+        if self._restored is None and internals.backward_id() != internals.NO_BACKWARD:
+            if self.readers > 1:
+                # Unpacked once for all its readers. Not all of them need take part in this backward.
+                self._restored, self._unread = values, self.readers
+                internals.after_this_backward(functools.partial(_drop_restored, weakref.ref(self)))
+            elif not internals.backward_keeps_graph():
+                self.packed = Converted(values, values.dtype)  # Its last use: the packed form need not add to the peak.
         self._unread -= 1
         if self._unread <= 0:
             self._restored = None
