@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning
 from lightning.pytorch import Callback, LightningModule, Trainer
-from omegaconf import DictConfig
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -22,14 +21,14 @@ from gradsurgery._lightning.memory import Memory, Past
 from gradsurgery._lightning.setting import callbacks_of, is_a, ranks_of, wrapped_model
 from gradsurgery._lightning.steps import Steps, Trial
 from gradsurgery._spec.history import History, read_history
-from gradsurgery._spec.load import Recorded, RuleFile, Spec, allowed_packages, load, source_of
+from gradsurgery._spec.load import Recorded, RuleFile, Rules, Spec, allowed_packages, load, source_of
 
 _STATE_KEY = "GradSurgery"
 
 
 if TYPE_CHECKING:
     _AnyCallback = Callback
-    _Rules = str | os.PathLike[str] | dict[str, Any] | DictConfig | None
+    _Rules = Rules
 else:
     # For LightningCLI, which takes the first type that fits, and can make a string of a dict.
     _Rules = dict[str, Any] | str | os.PathLike | None

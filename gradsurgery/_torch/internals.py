@@ -1,4 +1,4 @@
-"""Every private torch name that gradsurgery uses. `tests/torch/test_internals.py` pins their behaviour."""
+"""Every private torch name that gradsurgery uses. `tests/torch/test_torch_internals.py` pins their behaviour."""
 
 import operator
 import sys
@@ -16,6 +16,7 @@ Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 # Tensors
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
+has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 unseen_by_modes = torch._C.DisableTorchFunction
 keeping_version = torch.autograd.grad_mode._unsafe_preserve_version_counter
 
@@ -51,6 +52,14 @@ def multiply_each(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
                 tensor.copy_(tensor.float() * near)
 
 
+def multiply_alike(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    """`multiply_each` for tensors that are known to share one device and dtype."""
+    if tensors[0].dtype.itemsize >= 4:
+        torch._foreach_mul_(list(tensors), factor.to(tensors[0].device))
+    else:
+        multiply_each(tensors, factor)
+
+
 def shard_offsets(tensor: Any) -> tuple[int, ...]:
     """Where this rank's shard of a DTensor starts, in each dimension."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
@@ -65,6 +74,14 @@ sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 NO_BACKWARD = -1
 backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def running_node() -> Node:
+    return torch._C._current_autograd_node()
+
+
+def result_shape(node: Node) -> Sequence[int]:
+    return node._input_metadata[0].shape
 
 
 def roots_of_running_backward() -> list[Any]:
@@ -115,6 +132,12 @@ def saved_number(node: Node, name: str) -> float:
     return getattr(node, f"_saved_{name}")
 
 
+def code_that_saves() -> CodeType | None:
+    """For a pack hook to call: the Python function whose op is saving."""
+    frame = sys._getframe(1).f_back
+    return None if frame is None else frame.f_code
+
+
 def innermost_hooks() -> Hooks | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
@@ -132,7 +155,6 @@ def edit_hook_stack(edit: Callable[[list[Hooks]], list[Hooks]]) -> None:
 # Activation checkpointing
 
 _REENTRANT_FORWARD = torch.utils.checkpoint.CheckpointFunction.forward.__code__
-REENTRANT_NODE = "CheckpointFunctionBackward"
 
 
 class Region:
@@ -297,11 +319,6 @@ def is_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) 
     return state is not None and state["stage"] is not torch.amp.grad_scaler.OptState.READY
 
 
-def event_file_of(summary_writer: Any) -> Any:
-    """What takes whole events for a TensorBoard `SummaryWriter`. It is opened again if it was closed."""
-    return summary_writer._get_file_writer()
-
-
 # Torch function modes, and custom Functions
 
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack  # Outermost first.
@@ -317,28 +334,9 @@ def call_backward_directly(function: type[torch.autograd.Function]) -> None:
     function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
 
 
-# Saved tensors, continued
-
-has_storage: Callable[[Tensor], bool] = torch._C._has_storage
+# TensorBoard
 
 
-def result_shape(node: Node) -> Sequence[int]:
-    return node._input_metadata[0].shape
-
-
-def code_that_saves() -> CodeType | None:
-    """For a pack hook to call: the Python function whose op is saving."""
-    frame = sys._getframe(1).f_back
-    return None if frame is None else frame.f_code
-
-
-def running_node() -> Node:
-    return torch._C._current_autograd_node()
-
-
-def multiply_alike(tensors: Sequence[Tensor], factor: Tensor) -> None:
-    """`multiply_each` for tensors that are known to share one device and dtype."""
-    if tensors[0].dtype.itemsize >= 4:
-        torch._foreach_mul_(list(tensors), factor.to(tensors[0].device))
-    else:
-        multiply_each(tensors, factor)
+def event_file_of(summary_writer: Any) -> Any:
+    """What takes whole events for a TensorBoard `SummaryWriter`. It is opened again if it was closed."""
+    return summary_writer._get_file_writer()

@@ -72,7 +72,6 @@ def test_a_checkpointed_region_is_found_and_its_recomputation_wrapped(reentrant)
         return x.sin()
 
     y = checkpoint(region, activation(), use_reentrant=reentrant)
-    assert not reentrant or type(y.grad_fn).__name__ == internals.REENTRANT_NODE
     y.sum().backward()
     assert seen == [reentrant, "again"]
     with torch.no_grad():
@@ -108,3 +107,35 @@ def test_the_loss_scalers_state():
     assert internals.is_unscaled(scaler, optimizer)
     scaler.step(optimizer)
     assert seen == [True, False]
+
+
+def test_what_a_pack_hook_and_a_node_can_learn():
+    seen = []
+
+    def pack(tensor):
+        seen.append(internals.code_that_saves())
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: seen.append(internals.running_node()) or tensor):
+        y = nn.functional.relu(activation())
+    y.sum().backward()
+    assert seen == [nn.functional.relu.__code__, y.grad_fn]
+    assert list(internals.result_shape(y.grad_fn)) == [3]
+
+
+def test_the_state_of_this_thread():
+    def state():
+        return len(internals.function_modes()), internals.under_autocast(), internals.frame_compiler() is not None
+
+    assert state() == (0, False, False)
+    with torch.device("cpu"), torch.autocast("cpu"):
+        assert state() == (1, True, False)
+    with torch.no_grad():
+        internals.set_grad_mode(True)
+        assert torch.is_grad_enabled()
+
+
+def test_storages():
+    x = activation()
+    assert (internals.shares_storage(x, x.detach()[1:]), internals.shares_storage(x, x.clone())) == (True, False)
+    assert (internals.has_storage(x), internals.has_storage(x.to_sparse())) == (True, False)
