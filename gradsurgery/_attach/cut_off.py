@@ -24,6 +24,7 @@ class CutOff:
     def __init__(self, context: Context, index: ModelIndex) -> None:
         self._context, self._index = context, index
         self._examined: set[LiveSite] = set()
+        self._reached: set[LiveSite] = set()
         self._walked: set[int] = set()
         self._suspects: dict[int, tuple[Tensor, LiveSite]] = {}
 
@@ -43,10 +44,12 @@ class CutOff:
                 self._suspects.setdefault(id(parameter), (parameter, at))
 
     def on_gradient(self, at: LiveSite) -> None:
-        """Backward has reached a site for the first time. Its own parameters are suspects even without a graph."""
-        if at.site.is_whole_module:
-            self._suspect(at, (one.thing for one in parameters_below([at.site.entry])))
-        if not self._context.setting.has_clock and self._suspects:
+        """Backward has reached a site. Its own parameters are suspects even where no graph could be examined."""
+        if at not in self._reached:
+            self._reached.add(at)
+            if at.site.is_whole_module:
+                self._suspect(at, (one.thing for one in parameters_below([at.site.entry])))
+        if self._suspects and not self._context.setting.has_clock and internals.is_whole_backward():
             internals.after_this_backward(self.check)
 
     def check(self, parameters: Iterable[Tensor] | None = None) -> None:

@@ -11,9 +11,17 @@ from torch.compiler import is_compiling
 from gradsurgery._attach.context import Context
 from gradsurgery._attach.live import LiveSite, Progress
 from gradsurgery._attach.probes import Probe
-from gradsurgery._attach.sides import Swap, call_with, call_with_one, link, picked_inputs, picked_outputs
+from gradsurgery._attach.sides import (
+    Swap,
+    call_with,
+    call_with_one,
+    link,
+    output_with,
+    passed_containers,
+    picked_inputs,
+    picked_outputs,
+)
 from gradsurgery._attach.taps import Call
-from gradsurgery._autograd import containers
 from gradsurgery._autograd.arguments import Args, Kwargs
 from gradsurgery._autograd.containers import Found, Path
 from gradsurgery._autograd.cut import cut
@@ -167,9 +175,10 @@ class InputRules(_Layer):
 
 class OutputRules(_Layer):
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        output = call(args, kwargs)
         if not self.changes_values and not torch.is_grad_enabled():
-            return output
+            return call(args, kwargs)
+        passed = passed_containers(args, kwargs)
+        output = call(args, kwargs)
         if (new := self.quick_cut(output)) is not None:
             old = self.aliases.unless_watched(output, new, self.effects[0].at.label)
             del output  # Usually its last reference, and then there is nothing to watch.
@@ -177,4 +186,4 @@ class OutputRules(_Layer):
                 self.aliases.link(survivor, new, self.effects[0].at.label)
             return new
         swaps = self.swaps([picked_outputs(one.at, output) for one in self.effects])
-        return containers.replaced(output, [(path, new) for path, _, new, _ in swaps]) if swaps else output
+        return output_with(output, [(path, new) for path, _, new, _ in swaps], passed)

@@ -11,11 +11,18 @@ import torch
 from torch import Tensor
 
 from gradsurgery._attach.live import LiveRule, LiveSite, Progress
-from gradsurgery._attach.sides import Swap, call_with, picked_inputs, picked_outputs
+from gradsurgery._attach.sides import (
+    Passed,
+    Swap,
+    call_with,
+    output_with,
+    passed_containers,
+    picked_inputs,
+    picked_outputs,
+)
 from gradsurgery._attach.taps import Call
-from gradsurgery._autograd import containers
 from gradsurgery._autograd.arguments import Args, Kwargs
-from gradsurgery._autograd.cut import Fan
+from gradsurgery._autograd.cut import Fan, share_attributes
 from gradsurgery._errors import Misfit
 from gradsurgery._measure.gauges import unscaled
 from gradsurgery._rules.combine import Combine
@@ -38,14 +45,15 @@ class Heads:
         self._shared: dict[int, _Shared] = {}
 
     def trunk_layer(self, at: LiveSite, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        return self._fan_out(at, call(args, kwargs))
+        passed = passed_containers(args, kwargs)
+        return self._fan_out(at, call(args, kwargs), passed)
 
     def head_layer(self, position: int, call: Call, args: Args, kwargs: Kwargs) -> Any:
         swaps = self._branches_for(position, args, kwargs) if torch.is_grad_enabled() else []
         return call_with(self._context.aliases, call, args, kwargs, swaps) if swaps else call(args, kwargs)
 
     @internals.never_compiled
-    def _fan_out(self, at: LiveSite, output: Any) -> Any:
+    def _fan_out(self, at: LiveSite, output: Any, passed: Passed) -> Any:
         if torch.is_inference_mode_enabled():
             return output
         made: dict[int, Tensor] = {}
@@ -60,11 +68,12 @@ class Heads:
                 meet = functools.partial(self._meet, at, ":".join([at.site.name, *map(str, path)]), set())
                 new, *branches = Fan.apply(old, len(self._names) + 1, meet)
                 for one in (new, *branches):
+                    share_attributes(old, one)
                     self._context.aliases.link(old, one, at.label)
                 self._remember(new, tuple(branches))
                 made[id(old)] = new
             changes.append((path, made[id(old)]))
-        return containers.replaced(output, changes) if changes else output
+        return output_with(output, changes, passed)
 
     def _remember(self, tensor: Tensor, branches: tuple[Tensor, ...]) -> None:
         key = id(tensor)

@@ -10,9 +10,11 @@ from torch.compiler import is_compiling
 
 from gradsurgery._attach.context import Context
 from gradsurgery._attach.probes import Probe, send_to_probe
+from gradsurgery._attach.sides import output_with, passed_containers
 from gradsurgery._attach.taps import Call
 from gradsurgery._autograd import containers
 from gradsurgery._autograd.arguments import Args, Kwargs
+from gradsurgery._autograd.cut import share_attributes
 from gradsurgery._autograd.saved.geometry import Geometry
 from gradsurgery._torch import internals
 
@@ -26,9 +28,10 @@ class Observe:
         self._context, self._probe, self._is_cut_next = context, probe, is_cut_next
 
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        output = call(args, kwargs)
         if not torch.is_grad_enabled() or not (is_compiling() or self._context.measuring):
-            return output
+            return call(args, kwargs)
+        passed = passed_containers(args, kwargs)
+        output = call(args, kwargs)
         seen: list[tuple[Tensor, Tensor]] = []
         changes = []
         for path, tensor in containers.tensors_in(output):
@@ -41,7 +44,7 @@ class Observe:
                 seen.append((tensor, known[0]))
             if known and known[0] is not tensor:
                 changes.append((path, known[0]))
-        return containers.replaced(output, changes) if changes else output
+        return output_with(output, changes, passed)
 
 
 def watch_in_graph(tensor: Tensor, token: Tensor, is_cut_next: bool) -> Tensor:
@@ -51,7 +54,7 @@ def watch_in_graph(tensor: Tensor, token: Tensor, is_cut_next: bool) -> Tensor:
 
 def _watch(tensor: Tensor, look: Look, is_cut_next: bool) -> Tensor:
     # A view sees only what comes through this output, where the tensor has other users too.
-    tensor = tensor.view_as(tensor) if tensor.is_leaf or is_cut_next else tensor
+    tensor = share_attributes(tensor, tensor.view_as(tensor)) if tensor.is_leaf or is_cut_next else tensor
     base = internals.base_of(tensor)
     if base is tensor or base.grad_fn is None or base.dtype is not tensor.dtype:
         _on_gradient(tensor, look)

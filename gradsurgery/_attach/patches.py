@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 _ABSENT = object()
+# What `module.compile()` reads of a function. `__func__` is left out: callers would bypass the stand-in with it.
+_DESCRIBING = ("__name__", "__qualname__", "__code__")
 
 
 @dataclass(eq=False)
@@ -87,7 +89,7 @@ class StandIn:
         self.__wrapped__ = original
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and name not in ("__name__", "__qualname__"):
+        if name.startswith("__") and name not in _DESCRIBING:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 

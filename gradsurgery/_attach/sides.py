@@ -17,6 +17,7 @@ from gradsurgery._errors import Misfit
 from gradsurgery._torch import internals
 
 Swap = tuple[Path, Tensor, Tensor, bool]  # Where, the old tensor, the new one, and whether they share memory.
+Passed = list[tuple[Any, dict[Any, Any]]]  # Each mutable container in a call's arguments, with what it held before.
 _EVERYTHING: tuple[Steps, ...] = ((),)
 
 
@@ -65,9 +66,25 @@ def call_with(aliases: AliasWatch, call: Call, args: Args, kwargs: Kwargs, swaps
             traced_aliases.write_back(old, new)
         elif new.grad_fn is not history:
             output = _written_back(aliases, old, new, output, since)
-    if filled:
-        _pass_back_edits(filled, [(old, new) for _, old, new, _ in swaps] + copies)
-    return output
+    edited = [(original, copy) for original, copy, before in filled if _was_edited(copy, before)]
+    return _pass_back_edits(edited, [(old, new) for _, old, new, _ in swaps] + copies, output) if edited else output
+
+
+def passed_containers(args: Args, kwargs: Kwargs) -> Passed:
+    values = [value for value in (*args, *kwargs.values()) if not isinstance(value, Tensor)]
+    return [(one, containers.contents(one)) for value in values for _, one in containers.mutables_in(value)]
+
+
+def output_with(output: Any, changes: Found, passed: Passed) -> Any:
+    """The output with other tensors in it. A container that the call was given to write to stays the caller's own."""
+    if not changes:
+        return output
+    return containers.replaced(output, changes, keep=[one for one, before in passed if _was_edited(one, before)])
+
+
+def _was_edited(container: Any, before: dict[Any, Any]) -> bool:
+    after = containers.contents(container)
+    return list(after) != list(before) or any(after[key] is not before[key] for key in after)
 
 
 def call_with_one(aliases: AliasWatch, call: Call, old: Tensor, new: Tensor) -> Any:
@@ -82,10 +99,14 @@ def _written_back(aliases: AliasWatch, old: Tensor, new: Tensor, output: Any, si
     return old if output is new else output
 
 
-def _pass_back_edits(filled: list[tuple[Any, Any, dict[Any, Any]]], pairs: list[tuple[Any, Any]]) -> None:
-    """The call may have appended to a list or written to a dict, of which it got a copy."""
-    for original, copy, before in filled:
-        after = containers.contents(copy)
-        if list(after) != list(before) or any(after[key] is not before[key] for key in after):
-            items = {key: next((old for old, new in pairs if new is item), item) for key, item in after.items()}
-            containers.refill(original, items)
+def _pass_back_edits(edited: list[tuple[Any, Any]], pairs: list[tuple[Any, Any]], output: Any) -> Any:
+    """The call appended to a list or wrote to a dict, of which it got a copy, and may have returned that copy."""
+    for original, copy in edited:
+        items = containers.contents(copy).items()
+        containers.refill(
+            original, {key: next((old for old, new in pairs if new is item), item) for key, item in items}
+        )
+    returned = [
+        (path, original) for path, one in containers.mutables_in(output) for original, copy in edited if one is copy
+    ]
+    return containers.replaced(output, returned) if returned else output

@@ -12,12 +12,19 @@ from torch.compiler import is_compiling
 from gradsurgery._attach.cut_off import CutOff
 from gradsurgery._attach.live import LiveSite, Progress
 from gradsurgery._attach.probes import Probe
-from gradsurgery._attach.sides import Swap, call_with, link, picked_inputs, picked_outputs
+from gradsurgery._attach.sides import (
+    Swap,
+    call_with,
+    link,
+    output_with,
+    passed_containers,
+    picked_inputs,
+    picked_outputs,
+)
 from gradsurgery._attach.taps import Call
-from gradsurgery._autograd import containers
 from gradsurgery._autograd.arguments import Args, Kwargs
 from gradsurgery._autograd.containers import Found
-from gradsurgery._autograd.cut import cut, graft, history_of, placeholder
+from gradsurgery._autograd.cut import cut, graft, history_of, placeholder, share_attributes
 from gradsurgery._errors import Misfit
 from gradsurgery._rules.transfer import Transfer
 from gradsurgery._torch import internals
@@ -48,9 +55,8 @@ class Grafter:
         self._after = Probe(target.live.context, target.live.norm("after"))
 
     def on_gradient(self) -> None:
-        if self.at.progress < Progress.ACTED:
-            self.at.reach(Progress.ACTED)
-            self.cut_off.on_gradient(self.at)
+        self.at.reach(Progress.ACTED)
+        self.cut_off.on_gradient(self.at)
 
     def capture(self, at: LiveSite, found: Found, *, copy: bool = False) -> _Source:
         source = self._one(at, found, "source")
@@ -82,8 +88,16 @@ class Grafter:
         else:
             at.reach(Progress.ACTED)
             new = target.detach().clone() if is_compiling() else target.detach()
+        share_attributes(target, new)
         link(self.aliases, target, new, at.label)
         return [(path, target, new, True) for path, other in found if other is target]
+
+    def grafted(self, source: Callable[[], _Source], call: Call, args: Args, kwargs: Kwargs) -> Any:
+        """The call's output with the target grafted. The source may be computed during the call."""
+        passed = passed_containers(args, kwargs)
+        output = call(args, kwargs)
+        swaps = self.swaps(source(), picked_outputs(self.at, output))
+        return output_with(output, [(path, new) for path, _, new, _ in swaps], passed)
 
     def _on_backward(self, grad: Tensor) -> Tensor:
         if not is_compiling():
@@ -112,10 +126,6 @@ class Grafter:
         return found[0][1]
 
 
-def _with_output(output: Any, swaps: list[Swap]) -> Any:
-    return containers.replaced(output, [(path, new) for path, _, new, _ in swaps]) if swaps else output
-
-
 class ModuleTransfer(Grafter):
     """Pairs the input of each call with its own output."""
 
@@ -124,8 +134,7 @@ class ModuleTransfer(Grafter):
             return call(args, kwargs)
         in_place = getattr(self.at.site.module, "inplace", False) is True
         source = self.capture(self.at, picked_inputs(self.at, args, kwargs, None), copy=in_place)
-        output = call(args, kwargs)
-        return _with_output(output, self.swaps(source, picked_outputs(self.at, output)))
+        return self.grafted(lambda: source, call, args, kwargs)
 
 
 class PairTransfer(Grafter):
@@ -166,8 +175,7 @@ class PairTransfer(Grafter):
         if at.site.side == "input":
             swaps = self.swaps(self._take(), picked_inputs(at, args, kwargs, at.site.picks))
             return call_with(self.aliases, call, args, kwargs, swaps) if swaps else call(args, kwargs)
-        output = call(args, kwargs)
-        return _with_output(output, self.swaps(self._take(), picked_outputs(at, output)))
+        return self.grafted(self._take, call, args, kwargs)
 
     def _put(self, find: Callable[[], Found]) -> None:
         source = _Source(None)

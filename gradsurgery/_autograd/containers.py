@@ -72,17 +72,36 @@ def picked_in_any(entries: Sequence[tuple[Any, Any]], steps: Steps, path: Path =
     return found
 
 
-def replaced(value: Any, changes: Found, copies: list[tuple[Any, Any]] | None = None) -> Any:
-    """`value` with other tensors at some paths. It stays as it is; `copies` collects (original, copy) pairs."""
-    if not changes[0][0]:
+def replaced(value: Any, changes: Found, copies: list[tuple[Any, Any]] | None = None, keep: Sequence[Any] = ()) -> Any:
+    """`value` with other things at some paths.
+
+    Containers on the way are copied, and `copies` collects (original, copy) pairs. Those in `keep` change in place.
+    """
+    if not changes[0][0]:  # An outer change comes first, and covers those below it.
         return changes[0][1]
     below: dict[Any, Found] = {}
     for path, tensor in changes:
         below.setdefault(path[0], []).append((path[1:], tensor))
-    rebuilt = _with_items(value, {key: replaced(_get(value, key), rest, copies) for key, rest in below.items()})
+    items = {key: replaced(_get(value, key), rest, copies, keep) for key, rest in below.items()}
+    if any(value is one for one in keep):
+        refill(value, contents(value) | items)
+        return value
+    rebuilt = _with_items(value, items)
     if copies is not None and not isinstance(value, tuple):
         copies.append((value, rebuilt))
     return rebuilt
+
+
+def mutables_in(value: Any, path: Path = ()) -> list[tuple[Path, Any]]:
+    """Every container whose entries can be assigned, outer ones first."""
+    if isinstance(value, Tensor) or not _is_container(value) or len(path) > _DEEPEST:
+        return []
+    is_frozen = _is_dataclass(value) and type(value).__dataclass_params__.frozen
+    is_fixed = (
+        is_frozen or isinstance(value, tuple) or (isinstance(value, Mapping) and not isinstance(value, MutableMapping))
+    )
+    below = [one for key, item in _entries(value) for one in mutables_in(item, (*path, key))]
+    return below if is_fixed else [(path, value), *below]
 
 
 def contents(container: Any) -> dict[Any, Any]:

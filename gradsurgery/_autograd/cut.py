@@ -86,8 +86,19 @@ def _applier(function: type[Function]) -> Callable[..., Tensor]:
     return apply
 
 
-cut = _applier(Cut)
+_cut = _applier(Cut)
 graft = _applier(Graft)
+
+
+def cut(x: Tensor, forward: Callable[[Tensor], Tensor] | None, backward: Callable[[Tensor], Tensor | None]) -> Tensor:
+    return share_attributes(x, _cut(x, forward, backward))
+
+
+def share_attributes(old: Tensor, new: Tensor) -> Tensor:
+    """Some models hang attributes on a tensor, and read them further on."""
+    if type(old) is Tensor and not is_compiling() and old.__dict__:
+        new.__dict__ = old.__dict__
+    return new
 
 
 def placeholder(x: Tensor) -> Tensor:

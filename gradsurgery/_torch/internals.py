@@ -84,16 +84,24 @@ def result_shape(node: Node) -> Sequence[int]:
     return node._input_metadata[0].shape
 
 
-def roots_of_running_backward() -> list[Any]:
-    """The tensors or gradient edges from which backward was started. A device's nodes run on another thread."""
-    roots = []
+def _running_backwards() -> Iterator[FrameType]:
+    """Of all threads, since a device's nodes run on one of their own."""
     for innermost in sys._current_frames().values():
         frame: FrameType | None = innermost
         while frame is not None:
             if frame.f_code is torch.autograd.graph._engine_run_backward.__code__:
-                roots += frame.f_locals["t_outputs"]
+                yield frame
             frame = frame.f_back
-    return roots
+
+
+def roots_of_running_backward() -> list[Any]:
+    """The tensors or gradient edges from which backward was started."""
+    return [root for frame in _running_backwards() for root in frame.f_locals["t_outputs"]]
+
+
+def is_whole_backward() -> bool:
+    """Whether it fills every `.grad`: it has no `inputs`, and is not that of one reentrant checkpoint."""
+    return torch.autograd._is_checkpoint_valid() and len(list(_running_backwards())) == 1
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:

@@ -176,3 +176,14 @@ def test_a_model_of_torchs_own_classes(compile_first):
         backward(early if compile_first else torch.compile(model, backend=backend, fullgraph=True), x)
     assert backend.graphs == 1
     assert_same(model[0].weight.grad, 2 * plain)
+
+
+def test_a_module_can_be_compiled_while_it_has_a_rule():
+    model, x = zoo.build(zoo.Skip), zoo.batch()
+    plain = backward(model, x)
+    with attach(model, one_rule(kind="scale", output="mid", factor=2)):
+        expected = backward(model, x)
+        model.mid.compile(backend="aot_eager")
+        model.compile(backend="aot_eager")
+        assert_same(backward(model, x), expected)
+    assert_same(backward(model, x), plain)

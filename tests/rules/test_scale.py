@@ -316,3 +316,52 @@ def test_a_factor_that_the_optimizer_cancels_draws_one_warning(optimizer, factor
             backward(model, torch.ones(2))
             stepper.step()
     assert ["scale_update" in str(one.message) for one in recwarn if one.category is SurgeryWarning] == [True] * warns
+
+
+class Stage(nn.Linear):
+    def forward(self, state):
+        state["x"] = super().forward(state["x"])
+        return state
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"kind": "scale", "input": "0", "factor": 1},
+        {"kind": "scale", "output": "0", "factor": 1},
+        {"kind": "transfer", "source": {"input": "0"}, "target": "0"},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*cuts off")
+def test_a_dict_that_is_passed_from_stage_to_stage_stays_one_dict(rule):
+    model, (x,) = nn.Sequential(Stage(2, 2), Stage(2, 2)), leaves(1)
+    expected, state = model({"x": x})["x"], {"x": x}
+    with attach(model, one_rule(**rule)):
+        assert model(state) is state
+        state["x"].sum().backward()
+    assert_identical(state["x"], expected)
+
+
+def test_an_entry_that_a_module_leaves_in_its_dict_keeps_its_gradient():
+    module, (x,) = Calling(lambda state: state.update(y=state["x"] * 1) or state), leaves(1)
+    with scaling(module, input="."):
+        state = module({"x": x})
+    (state["y"] + state["x"]).sum().backward()
+    assert grads([x]) == [6]
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+def test_attributes_of_a_tensor_pass_a_site(side):
+    module, h = nn.Identity(), leaves(1)[0] * 1
+    h.gain = 3
+    with scaling(module, **{side: "."}):
+        assert [module(h).gain for _ in range(2)] == [3, 3]
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+def test_a_container_that_only_passes_through_keeps_its_other_users(side):
+    module, (x,) = nn.Identity(), leaves(1)
+    state = {"x": x}
+    with scaling(module, **{side: "."}):
+        (module(state)["x"] + state["x"]).sum().backward()
+    assert grads([x]) == [6]

@@ -220,3 +220,17 @@ def test_rules_that_end_before_a_checkpoint_is_recomputed_are_loud(reentrant):
         loss = model(X).sum()
     with pytest.raises(RuleError, match=r"rule 'r'.*removed between forward and backward"):
         loss.backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_backward_that_fills_only_some_gradients_cuts_nothing_off(reentrant):
+    def middle(self, h):
+        return checkpoint(self.mid, h, use_reentrant=True) if reentrant else self.mid(h)
+
+    model, x = Model(nn.Tanh(), middle), X.clone().requires_grad_()
+    with transferring(model, module="mid"):
+        loss = model(x).sum()
+        if not reentrant:
+            torch.autograd.grad(loss, x, retain_graph=True)
+        loss.backward()
+    assert_same(model.first.bias.grad, 6 * model.last.weight.sum(0))
