@@ -55,7 +55,8 @@ class ParameterRules:
             return
         fresh = [one for one in parameters if not self._is_done(one, optimizer)] if self._changed else parameters
         owned = {id(one) for one in fresh if one.grad is not None}
-        # No state may see a step that the scaler skips. Then no rule acts, or one might hide the overflow from it.
+        # No state may see a step that the scaler skips. Only `freeze` acts then, since a fused optimizer still runs,
+        # and must not meet a gradient for which it has no state.
         guards_state = any(live.rule.keeps_state and live.has_loss_scaler for live in rules)
         overflowed = guards_state and self.has_overflowed(parameters)
         for live in rules:
@@ -66,11 +67,14 @@ class ParameterRules:
                 self._context.warn((live.planned.name, "advice"), f"{live.planned.label}: {advice}")
             live.stepped.update(chosen)
             self._measure(live, "before", chosen, scale, first)
-            if not overflowed:
+            if not overflowed or isinstance(live.rule, UpdateRule):
                 self._change(live, chosen, scale, first)
             self._measure(live, "after", chosen, scale, first)
             if isinstance(live.rule, UpdateRule):  # It may have taken gradients away.
                 owned -= {id(one) for one in chosen.values() if one.grad is None}
+        if overflowed and scale is not None and not self.has_overflowed(parameters):
+            for grad in gradients_of(parameters):  # `freeze` took the overflow away, and the scaler has yet to look.
+                norms.elements(grad).fill_(torch.inf)
 
     def _measure(self, live: LiveRule, tag: str, chosen: dict[str, Tensor], scale: Tensor | None, first: bool) -> None:
         if live.measuring and first:
