@@ -59,8 +59,11 @@ class ParameterRules:
         # and must not meet a gradient for which it has no state.
         guards_state = any(live.rule.keeps_state and live.has_loss_scaler for live in rules)
         overflowed = guards_state and self.has_overflowed(parameters)
+        frozen: set[int] = set()
         for live in rules:
             chosen = _owned(live, owned)
+            if frozen:  # An earlier rule took their gradients on purpose, so this one is not idle.
+                live.stepped.update(_owned(live, frozen))
             if not chosen:
                 continue
             if not live.stepped and (advice := live.rule.advice(optimizer)) is not None:
@@ -71,7 +74,8 @@ class ParameterRules:
                 self._change(live, chosen, scale, first)
             self._measure(live, "after", chosen, scale, first)
             if isinstance(live.rule, UpdateRule):  # It may have taken gradients away.
-                owned -= {id(one) for one in chosen.values() if one.grad is None}
+                frozen |= {id(one) for one in chosen.values() if one.grad is None}
+                owned -= frozen
         if overflowed and scale is not None and not self.has_overflowed(parameters):
             for grad in gradients_of(parameters):  # `freeze` took the overflow away, and the scaler has yet to look.
                 norms.elements(grad).fill_(torch.inf)
@@ -85,6 +89,10 @@ class ParameterRules:
     def _change(self, live: LiveRule, chosen: dict[str, Tensor], scale: Tensor | None, first: bool) -> None:
         rule = live.rule
         assert isinstance(rule, GradientRule)
+        for parameter in chosen.values():
+            # Rules work in place, and after `a[None] + b[None]` autograd gives both gradients the same memory.
+            if (grad := parameter.grad) is not None and internals.has_unknown_sharers(grad):
+                parameter.grad = grad.clone()
         if scale is not None and not rule.linear:
             _rescale(chosen, Tensor.div_, scale)
         try:

@@ -34,6 +34,14 @@ def version_watcher(tensor: Tensor) -> Tensor:
     return watcher
 
 
+def has_unknown_sharers(tensor: Tensor) -> bool:
+    """Whether other tensors use its storage, though it is no view. A DDP bucket's parts are views."""
+    if type(tensor) is not Tensor or tensor.is_sparse or tensor._is_view():
+        return False
+    # The tensor is one user, and the Python object of its storage another.
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
 def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), 2, dtype=dtype)
 

@@ -225,3 +225,31 @@ def test_a_gan_takes_one_step_for_each_batch_and_each_parameter_at_its_own_optim
     assert differ(weights(plain), weights(edited))
     assert curves["grad_norm/total"] == pytest.approx(dict(enumerate(edited.norms)), rel=1e-5)
     assert curves["index"].keys() == curves["grad_norm/total"].keys()
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"kind": "scale", "parameter": "0", "factor": -1}, [-1, 1]),
+        ({"kind": "scale", "parameter": ".", "factor": -1}, [-1, -1]),
+        ({"kind": "clip", "parameter": "0", "value": 0.5}, [0.5, 1]),
+        ({"kind": "freeze", "parameter": "1", "slice": {"stop": 1}}, [1, 0]),
+    ],
+)
+def test_gradients_that_share_memory_are_changed_apart(keys, expected):
+    model = nn.ParameterList([torch.ones(2), torch.ones(2)])
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with attach(model, one_rule(**keys), optimizer=optimizer):
+        ((model[0][None] + model[1][None]) * 1).sum().backward()
+        assert model[0].grad.data_ptr() == model[1].grad.data_ptr()
+        optimizer.step()
+    assert [one.grad[0].item() for one in model] == expected
+
+
+def test_a_rule_behind_a_freeze_is_not_idle():
+    rules = {
+        "wait": {"kind": "freeze", "parameter": "encoder", "until_step": 10},
+        "limit": {"kind": "clip", "parameter": ".", "norm": 0.01},
+    }
+    curves = fit(Net(), GradSurgery({"rules": rules}), max_epochs=2).logger.curves
+    assert list(curves["module_grad_norm/encoder"]) == list(range(10, 16))

@@ -139,3 +139,6 @@ def test_storages():
     x = activation()
     assert (internals.shares_storage(x, x.detach()[1:]), internals.shares_storage(x, x.clone())) == (True, False)
     assert (internals.has_storage(x), internals.has_storage(x.to_sparse())) == (True, False)
+    alone, twin = torch.ones(2), torch.ones(2)
+    sharers = [twin.detach(), twin[1:]]
+    assert [internals.has_unknown_sharers(one) for one in (alone, twin, sharers[1])] == [False, True, False]
