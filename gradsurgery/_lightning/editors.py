@@ -44,6 +44,10 @@ class Fixed:
     def edit(self, step: int, surgery: Surgery) -> Prepared | None:
         return None
 
+    def length_at(self, step: int) -> int | None:
+        """What 100% is at this step, where that is not the length of this run."""
+        return None
+
     def replays(self, path: str) -> bool:
         return False
 
@@ -76,6 +80,9 @@ class Replayed(Fixed):
 
     def edit(self, step: int, surgery: Surgery) -> Prepared | None:
         return None if self._history.at(step) is self._current else surgery.prepare(self.first(step))
+
+    def length_at(self, step: int) -> int | None:
+        return self._history.at(step).total_steps
 
     def replays(self, path: str) -> bool:
         return os.path.realpath(path) == self._history.path

@@ -29,6 +29,7 @@ class Fit(Steps):
         self._steps_done = 0
         self._resumes = False
         self._pace: int | None = None
+        self._length: int | None = None
         self._copies_states = saves_on_exception(trainer)
         self._before_step: Memory | None = None
         self._at_end: Memory | None = None
@@ -59,7 +60,8 @@ class Fit(Steps):
         if resumes and earlier is not None and abs(earlier.steps_done - step) <= _MOST_DRIFT:
             step, self._resumes = earlier.steps_done, True
         self._steps_done, self._pace = step, assumed_pace(trainer)
-        self._set_length(length_of(trainer))
+        self._length = length_of(trainer)
+        self._set_length(editor.length_at(step) or self._length)
         surgery.adopt(surgery.prepare(editor.at_start(step, self.plan.spec, surgery)))
         earlier = earlier or Memory()
         restore_states(surgery, earlier)
@@ -68,6 +70,8 @@ class Fit(Steps):
             message = f"the given rules differ from the checkpoint's, and the given ones hold: {changes}."
             surgery.context.warn("resume", f"{self.plan.spec.document.name}: {message}")
         self._journal = journal
+        if earlier.total_steps != surgery.context.setting.total_steps:
+            journal.change_length(step, earlier.total_steps)
         journal.record(step, self.plan, below=self._length_in_words(earlier.total_steps))
         surgery.move_to(max(step - 1, 0))  # A resumed run may begin with the validation of its last step.
 
@@ -116,10 +120,21 @@ class Fit(Steps):
         step = self._steps_done = internals.logged_step(self._trainer)
         self._before_step = None  # One copy at a time.
         self._before_step = self._memory(own_states(self.surgery, copy=self._copies_states))
+        self._follow_length(step)
         prepared = self._editor.edit(step, self.surgery)
         if prepared is not None:
             self._take(step, prepared)
         return step
+
+    def _follow_length(self, step: int) -> None:
+        """In the replay of a run that was resumed with other limits."""
+        before, length = self.surgery.context.setting.total_steps, self._editor.length_at(step) or self._length
+        if length != before:
+            assert self._journal is not None
+            self._journal.change_length(step, before)
+            self._set_length(length)
+            self.surgery.adopt(self.surgery.prepare(self.plan.spec))
+            self._journal.record(step, self.plan, below=self._length_in_words(before))
 
     def _take(self, step: int, prepared: Prepared) -> None:
         assert self._journal is not None

@@ -40,6 +40,13 @@ class Journal:
         if self._path is not None:
             self._write(self._path)
 
+    def change_length(self, step: int, before: int | None) -> None:
+        """From `step` on, 100% is another count of steps. A replay needs the one that held until then."""
+        earlier = [one for one in self.revisions if one["step"] < step]
+        if before is not None and any("%" in repr(one["config"]) for one in earlier):
+            noted = [one | {"total_steps": one.get("total_steps", before)} for one in earlier]
+            self.revisions = [*noted, {"step": step, "config": self.revisions[-1]["config"]}]
+
     def close(self) -> None:
         """The last writes, while the loggers are still open."""
         dashboard, self.dashboard = self.dashboard, None

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 from typing import Any, NamedTuple
 
 import fsspec
@@ -23,6 +24,7 @@ _DUMPER: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 class Revision(NamedTuple):
     step: int
     source: Recorded
+    total_steps: int | None  # What 100% was, where the run was later given another length.
 
 
 class History(NamedTuple):
@@ -96,7 +98,11 @@ def read_history(path: "str | os.PathLike[str]", allowed: tuple[str, ...] = ()) 
             _check(document)
     document.raise_problems()
     revisions = [
-        Revision(int(one["step"]), Recorded(document.name, _typed(one["config"]), f" (from step {one['step']})"))
+        Revision(
+            int(one["step"]),
+            Recorded(document.name, _typed(one["config"]), f" (from step {one['step']})"),
+            _typed(one.get("total_steps")),
+        )
         for one in document.tree["revisions"]
     ]
     for revision in revisions:
@@ -129,6 +135,8 @@ def _check(document: Document) -> None:
         step = str(revision.get("step")) if isinstance(revision, dict) else ""
         if not (step.isascii() and step.isdigit() and len(step) < 19) or not isinstance(revision.get("config"), dict):
             document.report(("revisions", at), "a revision needs a `step` and a `config`. Restore the original file.")
+        elif not re.fullmatch("[1-9][0-9]{0,17}", str(revision.get("total_steps", 1))):
+            document.report(("revisions", at), "`total_steps` must be a count of steps. Restore the original file.")
         elif int(step) < last:
             document.report(("revisions", at), f"step {step} comes after step {last}. Put the revisions in order.")
         elif UNRECORDED in repr(revision["config"]):

@@ -212,3 +212,17 @@ def test_state_of_version_1_opens_whole():
         return {(rule, site, key) for rule, ranks in states.items() for site, own in ranks[0].items() for key in own}
 
     assert keys(fresh) == keys(state["states"]), "a rule now keeps its state under other keys"
+
+
+def test_the_replay_of_a_run_that_was_resumed_for_longer():
+    rules = {
+        "ramp": {"kind": "scale", "input": "head", "factor": {"from": 0, "to": 3, "over": "100%"}},
+        "late": {"kind": "transform", "parameter": "head", "with": "grokfast", "from_step": "25%"},
+    }
+    fit(Net(), GradSurgery({"rules": rules})).save_checkpoint("short.ckpt")
+    resumed, replayed, unbroken = Net(), Net(), Net()
+    folder = fit(resumed, GradSurgery({"rules": rules}), ckpt_path="short.ckpt", max_epochs=3, logger=True).log_dir
+    fit(replayed, GradSurgery.replay(f"{folder}/gradsurgery/history.yaml"), max_epochs=3)
+    fit(unbroken, GradSurgery({"rules": rules}), max_epochs=3)
+    assert_identical(weights(replayed), weights(resumed))
+    assert differ(weights(unbroken), weights(resumed))
