@@ -4,6 +4,10 @@ One real fit alternates between blocks of steps with the watcher and without it,
 so that drift hits both alike. A watched block has all that the setting adds: the thread that polls the file, the
 check before each step and, on two processes, the message that tells the other rank. A step is a fixed number of
 matrix products, calibrated to 50 ms on one thread. Each row is the median ratio of the blocks within a round.
+
+On a machine whose steps vary by more than 1%, that ratio cannot decide the target. So the cost is also added up from
+its parts: what watching adds to a step without any products, as a share of 50 ms, plus the share of a core that
+the polling thread takes.
 """
 
 import contextlib
@@ -19,6 +23,7 @@ import torch
 
 from benchmarks.harness import Row, ratio
 from gradsurgery import GradSurgery
+from gradsurgery._lightning.watch import FileWatch
 from tests.support.loopback import LoopbackDDP
 
 STEP_SECONDS, BLOCK, WIDTH = 0.05, 8, 256
@@ -107,10 +112,23 @@ def step_times(processes: int, products: int, rounds: int) -> dict[str, list[flo
         return json.loads(result.read_text())
 
 
+def share_of_polling(seconds: float = 3) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "rules.yaml").write_text(RULES)
+        watch, start = FileWatch(f"{folder}/rules.yaml", None), time.process_time()
+        time.sleep(seconds)
+        watch.close()
+        return (time.process_time() - start) / seconds
+
+
 def run(rounds: int = 24) -> Iterator[Row]:
     torch.set_num_threads(1)
-    products = products_in_a_step()
+    products, polling = products_in_a_step(), share_of_polling()
     for processes, where in [(1, "one process"), (2, "two processes")]:
         times = step_times(processes, products, rounds)
         yield Row.of(f"a step without watching, {where}", [1000 * one for one in times["plain"]], unit=" ms", digits=1)
         yield ratio(f"with `watch=True`, {where}", times["watched"], times["plain"], at_most=1.01, digits=4)
+        empty = step_times(processes, 0, 4 * rounds)
+        pairs = zip(empty["watched"], empty["plain"], strict=True)
+        shares = [100 * ((watched - plain) / STEP_SECONDS + polling) for watched, plain in pairs]
+        yield Row.of(f"the same from its parts, {where}", shares, unit="%", at_most=1)

@@ -46,6 +46,13 @@ class _Effect:
         self.after = Probe(at.live.context, at.live.norm("after"))
 
     def change(self, grad: Tensor, site: "_Backward") -> Tensor:
+        if (
+            self.is_linear
+            and not is_compiling()
+            and self.at.progress is Progress.ACTED
+            and not self.run.context.measuring
+        ):
+            return self.rule.change(grad, site, self.run)  # Nothing to see.
         self.before(grad)
         scale = None if self.is_linear else self.run.context.loss_scale()
         try:
@@ -181,9 +188,8 @@ class OutputRules(_Layer):
         output = call(args, kwargs)
         if (new := self.quick_cut(output)) is not None:
             old = self.aliases.unless_watched(output, new, self.effects[0].at.label)
-            del output  # Usually its last reference, and then there is nothing to watch.
-            if old is not None and (survivor := old()) is not None:
-                self.aliases.link(survivor, new, self.effects[0].at.label)
+            del output
+            self.aliases.link_if_alive(old, new, self.effects[0].at.label)
             return new
         swaps = self.swaps([picked_outputs(one.at, output) for one in self.effects])
         return output_with(output, [(path, new) for path, _, new, _ in swaps], passed)

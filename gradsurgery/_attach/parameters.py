@@ -89,10 +89,11 @@ class ParameterRules:
     def _change(self, live: LiveRule, chosen: dict[str, Tensor], scale: Tensor | None, first: bool) -> None:
         rule = live.rule
         assert isinstance(rule, GradientRule)
-        for parameter in chosen.values():
-            # Rules work in place, and after `a[None] + b[None]` autograd gives both gradients the same memory.
-            if (grad := parameter.grad) is not None and internals.has_unknown_sharers(grad):
-                parameter.grad = grad.clone()
+        # Rules work in place, and after `a[None] + b[None]` autograd gives both gradients the same memory.
+        parameters = list(chosen.values())
+        grads = gradients_of(parameters)
+        for at in internals.with_unknown_sharers(grads):
+            parameters[at].grad = grads[at].clone()
         if scale is not None and not rule.linear:
             _rescale(chosen, Tensor.div_, scale)
         try:

@@ -71,8 +71,11 @@ def call_with(aliases: AliasWatch, call: Call, args: Args, kwargs: Kwargs, swaps
 
 
 def passed_containers(args: Args, kwargs: Kwargs) -> Passed:
-    values = [value for value in (*args, *kwargs.values()) if not isinstance(value, Tensor)]
-    return [(one, containers.contents(one)) for value in values for _, one in containers.mutables_in(value)]
+    passed: Passed = []
+    for value in (*args, *kwargs.values()):
+        if type(value) is not Tensor:
+            passed += [(one, containers.contents(one)) for _, one in containers.mutables_in(value)]
+    return passed
 
 
 def output_with(output: Any, changes: Found, passed: Passed) -> Any:

@@ -141,7 +141,7 @@ class Surgery:
             self.monitor.order.start()
 
     def before_backward(self, loss: Tensor) -> None:
-        self.context.aliases.check_forward([loss])
+        self.context.aliases.check_forward(loss)
         self._saver.finish([loss])
 
     def end_batch(self) -> None:

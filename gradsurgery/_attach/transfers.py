@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,8 +34,7 @@ _ACROSS_REENTRANT = (
 )
 
 
-@dataclass(frozen=True)
-class _Source:
+class _Source(NamedTuple):
     tensor: Tensor | None  # None where it ran without gradients.
     version: int = 0
     backward: int = internals.NO_BACKWARD  # The backward pass in which it was recomputed.
@@ -132,9 +130,37 @@ class ModuleTransfer(Grafter):
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
         if not torch.is_grad_enabled():
             return call(args, kwargs)
+        if not is_compiling() and self._is_settled and len(args) == 1 and not kwargs and _is_tracked(args[0]):
+            return self._quickly(call, args[0])
         in_place = getattr(self.at.site.module, "inplace", False) is True
         source = self.capture(self.at, picked_inputs(self.at, args, kwargs, None), copy=in_place)
         return self.grafted(lambda: source, call, args, kwargs)
+
+    @property
+    def _is_settled(self) -> bool:
+        """A plain straight-through that has acted: it has no more to find out, and no value to keep."""
+        return self.at.progress is Progress.ACTED and not self.reads_source and self.at.site.picks is None
+
+    def _quickly(self, call: Call, x: Tensor) -> Any:
+        """One tensor in and one out need one Function, and none of the bookkeeping for containers."""
+        source = internals.untracked_alias(x)
+        output = call((x,), {})
+        if type(output) is not Tensor or output.shape != x.shape or output.dtype is not x.dtype:
+            swaps = self.swaps(_Source(history_of(source, self._after)), picked_outputs(self.at, output))
+            return output_with(output, [(path, new) for path, _, new, _ in swaps], [])
+        new = share_attributes(output, graft(source, output.detach(), self._on_straight_backward))
+        old = self.aliases.unless_watched(output, new, self.at.label)
+        del output
+        self.aliases.link_if_alive(old, new, self.at.label)
+        return new
+
+    def _on_straight_backward(self, grad: Tensor) -> Tensor:
+        self.aliases.check()
+        return self._after(self._before(grad)) if self.at.live.context.measuring or self.cut_off.is_pending else grad
+
+
+def _is_tracked(x: Any) -> bool:
+    return type(x) is Tensor and x.requires_grad and x.layout is torch.strided and not x.is_nested
 
 
 class PairTransfer(Grafter):

@@ -24,7 +24,6 @@ from gradsurgery._attach.saving import Budget, SavedScope, SiteClaimant
 from gradsurgery._attach.swaps import Swap
 from gradsurgery._attach.taps import Call, Layer, Tap
 from gradsurgery._attach.transfers import ModuleTransfer, PairTransfer
-from gradsurgery._autograd import containers
 from gradsurgery._autograd.arguments import Args, Kwargs
 from gradsurgery._autograd.saved.saver import Saver
 from gradsurgery._plan.index import Entry, ModelIndex
@@ -225,7 +224,7 @@ class Wiring:
                 pair.in_model_call = False
         if not is_compiling() and torch.is_grad_enabled():
             self.model_ran = True
-            self._context.aliases.check_forward(tensor for _, tensor in containers.tensors_in(output))
+            self._context.aliases.check_forward(output)
             self._saver.leave_idle_tail()
         return output
 

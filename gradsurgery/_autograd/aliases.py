@@ -14,6 +14,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from gradsurgery._autograd.containers import tensors_in
 from gradsurgery._autograd.cut import rebase
 from gradsurgery._autograd.graph import nodes_behind, nodes_of_running_backward
 from gradsurgery._errors import RuleError
@@ -70,12 +71,17 @@ class AliasWatch:
         self._join(family, new)
 
     def unless_watched(self, old: Tensor, new: Tensor, label: str) -> "weakref.ref[Tensor] | None":
-        """Link the two if `old` has a family. Otherwise return a reference, to link them if it stays alive."""
+        """Link the two if `old` has a family. Otherwise return a reference for `link_if_alive`."""
         base = base_of(old)
         if id(base) not in self._members:
             return weakref.ref(base)
         self.link(base, new, label)
         return None
+
+    def link_if_alive(self, old: "weakref.ref[Tensor] | None", new: Tensor, label: str) -> None:
+        """Usually the caller has just dropped the last reference to `old`, and there is nothing to watch."""
+        if old is not None and (survivor := old()) is not None:
+            self.link(survivor, new, label)
 
     def write_back(self, old: Tensor, new: Tensor, results: Iterable[Tensor], since: int) -> None:
         """A call changed `new` in place. Let its caller, who holds `old`, see that in the history too."""
@@ -93,11 +99,12 @@ class AliasWatch:
         self._marks = max(self._marks - len(member.stale), 0)
         member.node, member.output, member.stale = base.grad_fn, base.output_nr, []
 
-    def check_forward(self, results: Iterable[Tensor]) -> None:
-        """Raise if the graph behind `results` read a stale tensor."""
-        self._review_all()
+    def check_forward(self, output: object) -> None:
+        """Raise if the graph behind the tensors in `output` read a stale tensor."""
+        if self._members or self._changed_leaf:
+            self._review_all()
         if self._marks:
-            self._search(nodes_behind(results))
+            self._search(nodes_behind(tensor for _, tensor in tensors_in(output)))
 
     def check(self) -> None:
         """The same for the running backward, whose loss may have been computed outside the model."""

@@ -1,5 +1,6 @@
 """TorchJD's aggregators, under their lower-case names."""
 
+import contextlib
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +35,7 @@ def build(name: str, args: dict[str, Any], matrix: Tensor) -> Any:
         raise Misfit(f"the installed TorchJD has no {name!r}. {_INSTALL}", "with")
     defaults: dict[str, dict[str, Any]] = {"cagrad": {"c": 0.5}, "nashmtl": {"n_tasks": len(matrix)}}
     try:
-        options = {key: matrix.new_tensor(one) if isinstance(one, (list, tuple)) else one for key, one in args.items()}
+        options = {key: _option(one, matrix) for key, one in args.items()}
         return kind(**defaults.get(name, {}) | options)
     except ImportError as error:
         raise Misfit(f"{name!r} needs a package that is not installed: {error} {_INSTALL}", "with") from None
@@ -42,6 +43,16 @@ def build(name: str, args: dict[str, Any], matrix: Tensor) -> Any:
         takes = ", ".join(inspect.signature(kind).parameters) or "nothing"
         cause = str(error).rstrip(".")
         raise Misfit(f"TorchJD refuses the `args` of {name!r}: {cause}. It takes {takes}.", "args") from None
+
+
+def _option(value: Any, matrix: Tensor) -> Any:
+    """A list is a vector, and a quoted number a number."""
+    if isinstance(value, (list, tuple)):
+        return matrix.new_tensor([_option(one, matrix) for one in value])
+    for number in (int, float) if isinstance(value, str) else ():
+        with contextlib.suppress(ValueError):
+            return number(value)
+    return value
 
 
 def try_out(name: str, args: dict[str, Any], heads: int) -> None:

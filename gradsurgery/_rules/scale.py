@@ -1,5 +1,6 @@
 """`scale`: g becomes factor * g."""
 
+import functools
 import re
 from collections.abc import Collection, Iterator, Mapping
 
@@ -23,7 +24,16 @@ def times(grad: Tensor, factor: float | Tensor) -> Tensor:
         # Widened first: cast to half precision, a small factor would become 0.
         product = grad.to(torch.promote_types(grad.dtype, torch.float32)) * factor
         return torch.where(factor == 0, 0, product).to(grad.dtype)
-    return torch.zeros_like(grad) if factor == 0 else grad * factor
+    if factor == 0:
+        return torch.zeros_like(grad)
+    return grad * (factor if grad.dtype is not torch.float32 or torch.compiler.is_compiling() else _as_tensor(factor))
+
+
+@functools.lru_cache(maxsize=256)
+def _as_tensor(factor: float) -> Tensor:
+    """Torch would make this tensor from the number for each product, which costs more than a small product does."""
+    with torch.inference_mode(False):
+        return torch.tensor(factor, dtype=torch.float32, device="cpu")
 
 
 class Scale(GradientRule):

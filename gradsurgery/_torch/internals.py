@@ -17,6 +17,7 @@ Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 unseen_by_modes = torch._C.DisableTorchFunction
 keeping_version = torch.autograd.grad_mode._unsafe_preserve_version_counter
 
@@ -34,12 +35,21 @@ def version_watcher(tensor: Tensor) -> Tensor:
     return watcher
 
 
-def has_unknown_sharers(tensor: Tensor) -> bool:
-    """Whether other tensors use its storage, though it is no view. A DDP bucket's parts are views."""
-    if type(tensor) is not Tensor or tensor.is_sparse or tensor._is_view():
-        return False
-    # The tensor is one user, and the Python object of its storage another.
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+def with_unknown_sharers(tensors: Sequence[Tensor]) -> list[int]:
+    """The positions of those whose storage others use too, though they are no views. A DDP bucket's parts are."""
+    address, users = torch._C._storage_address, torch._C._storage_Use_Count  # type: ignore[attr-defined]
+    try:
+        if sum(map(users, map(address, tensors))) == len(tensors):
+            return []
+    except (RuntimeError, NotImplementedError):  # A sparse tensor has no storage.
+        pass
+    dense = ((at, one) for at, one in enumerate(tensors) if type(one) is Tensor and not one.is_sparse)
+    return [at for at, one in dense if users(address(one)) > 1 and not one._is_view()]
+
+
+def untracked_alias(tensor: Tensor) -> Tensor:
+    """Behind a node in C++, and no view to autograd: later in-place ops on `tensor` leave its history alone."""
+    return _UNSAFE_VIEW(tensor, tensor.shape)
 
 
 def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:

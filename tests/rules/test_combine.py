@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torchjd import aggregation
 
 from gradsurgery import GradSurgery, RuleError, SurgeryWarning, attach, explain
-from gradsurgery._rules.aggregators import NAMES, WITH_MEMORY
+from gradsurgery._rules.aggregators import NAMES, WITH_MEMORY, build
 from tests.support.by_hand import edited, norm_of
 from tests.support.checks import assert_identical, assert_same, differ, gradients, one_rule
 from tests.support.fits import Net, batches, dataset, fit, weights
@@ -446,3 +446,9 @@ def test_without_torchjd(monkeypatch):
         explain(Tasks(), combine("pcgrad"))
     assert "balance" in explain(Tasks(), combine("balance"))
     explain(Tasks(), combine("pcgrad", enabled=False))
+
+
+def test_a_quoted_number_in_an_aggregators_args_is_a_number():
+    matrix = torch.tensor([[1.0, 2.0], [-3.0, 1.0]])
+    quoted, plain = (build("cagrad", {"c": c}, matrix)(matrix) for c in ("0.4", 0.4))
+    assert torch.equal(quoted, plain)

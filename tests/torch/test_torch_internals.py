@@ -141,4 +141,8 @@ def test_storages():
     assert (internals.has_storage(x), internals.has_storage(x.to_sparse())) == (True, False)
     alone, twin = torch.ones(2), torch.ones(2)
     sharers = [twin.detach(), twin[1:]]
-    assert [internals.has_unknown_sharers(one) for one in (alone, twin, sharers[1])] == [False, True, False]
+    assert internals.with_unknown_sharers([alone.to_sparse(), alone, twin, sharers[1]]) == [2]
+    history = internals.untracked_alias(x)
+    node = history.grad_fn
+    x.mul_(2)
+    assert history.grad_fn is node
