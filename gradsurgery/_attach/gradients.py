@@ -46,13 +46,6 @@ class _Effect:
         self.after = Probe(at.live.context, at.live.norm("after"))
 
     def change(self, grad: Tensor, site: "_Backward") -> Tensor:
-        if (
-            self.is_linear
-            and not is_compiling()
-            and self.at.progress is Progress.ACTED
-            and not self.run.context.measuring
-        ):
-            return self.rule.change(grad, site, self.run)  # Nothing to see.
         self.before(grad)
         scale = None if self.is_linear else self.run.context.loss_scale()
         try:

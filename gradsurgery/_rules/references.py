@@ -112,7 +112,7 @@ def names_one_of(built_ins: Collection[str]) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [{"enum": list(built_ins)}, own]} if built_ins else own)
 
 
-Named = Annotated[Reference, PlainSerializer(str)]
+Named = Annotated[Reference, PlainSerializer(lambda reference: reference.name, return_type=str)]
 
 
 class NoOptions(Keys):
