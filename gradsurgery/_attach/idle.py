@@ -30,7 +30,7 @@ def _sites(live: LiveRule) -> list[LiveSite]:
 
 def _verdicts(live: LiveRule, enough: Progress) -> list[bool]:
     if live.planned.parameters:
-        return [one.name in live.stepped for one in live.planned.parameters]
+        return [one.name in live.stepped or one.name in live.awaited for one in live.planned.parameters]
     if isinstance(live.rule, ReplaceSaved) and live.rule.site == "module":
         # Some modules save nothing, and the deepest one gets the credit.
         acted = any(at.progress >= enough for at in live.sites)

@@ -57,6 +57,7 @@ class LiveRule:
         self.sites = [LiveSite(self, site) for site in planned.sites]
         self.partners = [LiveSite(self, site) for sites in planned.partners.values() for site in sites]
         self.stepped: set[str] = set()  # The parameters that it has acted on.
+        self.awaited: set[str] = set()  # Those that another rule holds frozen for a while.
         self.states: dict[str, dict[str, Any]] = {}
         self.gauges = {
             tag: _GAUGES[how](meter) for tag, how in self.rule.tags([at.site.name for at in self.partners]).items()
@@ -74,6 +75,7 @@ class LiveRule:
     def continue_from(self, earlier: "LiveRule") -> None:
         """Take over from the same rule in an earlier revision."""
         self.states, self.stepped, self.active_steps = earlier.states, earlier.stepped, earlier.active_steps
+        self.awaited = earlier.awaited
         pairs = zip([*self.sites, *self.partners], [*earlier.sites, *earlier.partners], strict=True)
         for at, before in pairs:
             at.progress = before.progress

@@ -50,7 +50,7 @@ class ParameterRules:
         first: bool,
     ) -> None:
         """Under LBFGS this runs after each call of the closure, and only the `first` is logged or remembered."""
-        rules = [live for live in rules if isinstance(live.rule, GradientRule)]
+        every_rule, rules = rules, [live for live in rules if isinstance(live.rule, GradientRule)]
         if not rules:
             return
         fresh = [one for one in parameters if not self._is_done(one, optimizer)] if self._changed else parameters
@@ -59,11 +59,8 @@ class ParameterRules:
         # and must not meet a gradient for which it has no state.
         guards_state = any(live.rule.keeps_state and live.has_loss_scaler for live in rules)
         overflowed = guards_state and self.has_overflowed(parameters)
-        frozen: set[int] = set()
         for live in rules:
             chosen = _owned(live, owned)
-            if frozen:  # An earlier rule took their gradients on purpose, so this one is not idle.
-                live.stepped.update(_owned(live, frozen))
             if not chosen:
                 continue
             if not live.stepped and (advice := live.rule.advice(optimizer)) is not None:
@@ -74,8 +71,11 @@ class ParameterRules:
                 self._change(live, chosen, scale, first)
             self._measure(live, "after", chosen, scale, first)
             if isinstance(live.rule, UpdateRule):  # It may have taken gradients away.
-                frozen |= {id(one) for one in chosen.values() if one.grad is None}
+                frozen = {id(one) for one in chosen.values() if one.grad is None}
                 owned -= frozen
+                if live.rule.until_step is not None and live.active_steps == 0:
+                    for other in every_rule:  # These will thaw, so a rule that waits for them is not idle.
+                        other.awaited.update(_owned(other, frozen))
         if overflowed and scale is not None and not self.has_overflowed(parameters):
             for grad in gradients_of(parameters):  # `freeze` took the overflow away, and the scaler has yet to look.
                 norms.elements(grad).fill_(torch.inf)

@@ -44,7 +44,8 @@ def with_unknown_sharers(tensors: Sequence[Tensor]) -> list[int]:
     except (RuntimeError, NotImplementedError):  # A sparse tensor has no storage.
         pass
     dense = ((at, one) for at, one in enumerate(tensors) if type(one) is Tensor and not one.is_sparse)
-    return [at for at, one in dense if users(address(one)) > 1 and not one._is_view()]
+    # The storage's Python object counts as a user once it exists, so here it is made for all.
+    return [at for at, one in dense if not one._is_view() and users(one.untyped_storage()._cdata) > 2]
 
 
 def untracked_alias(tensor: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """The command line, in this process and as users start it."""
 
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -18,6 +17,7 @@ from gradsurgery._cli.main import main
 from gradsurgery._cli.starter import starter
 from gradsurgery._plan.index import ModelIndex
 from gradsurgery._spec.schema import json_schema
+from tests.support.children import child_environment
 from tests.support.rule_files import rule_file, saved
 
 ROOT = Path(__file__).parent.parent.parent
@@ -172,8 +172,7 @@ def test_the_manual_shows_real_output(run):
 
 def start(*command, **environment):
     """A real process, and the top-level packages that it imported."""
-    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
-    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1", "PYTHONPATH": paths} | environment
+    environment = child_environment(PYTHONPROFILEIMPORTTIME="1", **environment)
     done = subprocess.run(command, capture_output=True, env=environment)
     return done, set(re.findall(r"\| +(\w+)$", done.stderr.decode(), re.MULTILINE))
 

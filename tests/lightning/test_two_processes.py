@@ -4,18 +4,18 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support.checks import assert_identical, differ
+from tests.support.children import child_environment
 
 
 @pytest.fixture(scope="module")
 def result_of(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two_processes")
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
+    environment = child_environment()
     command = [sys.executable, "-m", "tests.lightning.two_processes"]
     with subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True) as program:
         try:

@@ -1,7 +1,6 @@
 """Every case on two real processes over gloo, against the plain loop that plays both ranks."""
 
 import math
-import os
 import socket
 import subprocess
 import sys
@@ -14,14 +13,13 @@ from tests.matrix.cases import CASES
 from tests.matrix.model import Model
 from tests.matrix.reference import Reference
 from tests.support.checks import assert_identical, assert_same
+from tests.support.children import child_environment
 
-ROOT = Path(__file__).parents[2]
 WORKER = str(Path(__file__).with_name("worker.py"))
 
 
 def launch(folder, *commands):
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("MASTER_")}
-    environment |= {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    environment = {key: value for key, value in child_environment().items() if not key.startswith("MASTER_")}
     logs = [folder / f"log-{at}.txt" for at in range(len(commands))]
     processes = []
     try:
