@@ -14,28 +14,20 @@ from torch import nn
 from gradsurgery import RuleError, SurgeryWarning, attach
 from tests.support import by_hand
 from tests.support.checks import assert_identical, assert_same, backward
+from tests.support.zoo import Calling
 
 SIZE = 4
-
-
-class Lambda(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 # By name: the module, and whether its result is new memory, another name for its input, or its changed input.
 MODULES = {
     "linear": (lambda: nn.Linear(SIZE, SIZE), "new"),
-    "sin": (lambda: Lambda(torch.sin), "new"),
-    "double": (lambda: Lambda(lambda x: x * 2), "new"),
+    "sin": (lambda: Calling(torch.sin), "new"),
+    "double": (lambda: Calling(lambda x: x * 2), "new"),
     "identity": (nn.Identity, "alias"),
-    "view": (lambda: Lambda(lambda x: x.view(-1).view(x.shape)), "alias"),
+    "view": (lambda: Calling(lambda x: x.view(-1).view(x.shape)), "alias"),
     "relu_": (lambda: nn.ReLU(inplace=True), "changed"),
-    "triple_": (lambda: Lambda(lambda x: x.mul_(3)), "changed"),
+    "triple_": (lambda: Calling(lambda x: x.mul_(3)), "changed"),
 }
 names = st.integers(0, 30)
 calls = st.tuples(st.sampled_from(list(MODULES)), names, names)

@@ -11,15 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from gradsurgery import RuleError, SurgeryWarning, attach
 from tests.support import by_hand, zoo
 from tests.support.checks import assert_identical, assert_same, backward, one_rule, traces
-
-
-class Calling(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args, **kwargs):
-        return self.function(*args, **kwargs)
+from tests.support.zoo import Calling
 
 
 class Three(nn.Module):

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from gradsurgery import RuleError, SurgeryWarning, attach
 from tests.support import by_hand
 from tests.support.checks import assert_identical, assert_same, backward, one_rule, traces
+from tests.support.zoo import Calling
 
 
 class Quantiser(nn.Module):
@@ -30,15 +31,6 @@ class Model(nn.Module):
 
     def forward(self, x):
         return self.last(self.middle(self, self.first(x)))
-
-
-class Calling(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 X = torch.randn(6, 4, generator=torch.Generator().manual_seed(0))

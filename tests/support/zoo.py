@@ -24,6 +24,17 @@ class Hand:
         return self.leave(x, module(x))
 
 
+class Calling(nn.Module):
+    """Any function as a module."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
 class Chain(nn.Module):
     def __init__(self):
         super().__init__()
