@@ -83,13 +83,8 @@ class Surgery:
         earlier_monitor = None if self.plan is None else self.monitor
         if earlier_monitor is not None:
             earlier_monitor.order.stop()
-        self.plan, self.rules, self._unjudged, self._budgets, self._wired = (
-            plan,
-            rules,
-            unjudged,
-            budgets,
-            None,
-        )
+        self.plan, self.rules, self._unjudged, self._budgets = plan, rules, unjudged, budgets
+        self._wired = None
         self.monitor: Monitor = Monitor(plan, context, meter, earlier_monitor)
         _attached.add(self)
         for warning in plan.warnings:

@@ -56,13 +56,14 @@ class Grafter:
         self.at.reach(Progress.ACTED)
         self.cut_off.on_gradient(self.at)
 
-    def capture(self, at: LiveSite, found: Found, *, copy: bool = False) -> _Source:
+    def capture(self, at: LiveSite, found: Found) -> _Source:
         source = self._one(at, found, "source")
         if not source.requires_grad:
             return _Source(placeholder(source))
         if not self.reads_source:
             return _Source(history_of(source, self._after))
-        held = cut(source.clone() if copy else source, None, self._after)
+        in_place = getattr(at.site.module, "inplace", False) is True
+        held = cut(source.clone() if in_place else source, None, self._after)
         return _Source(held, 0 if is_compiling() else internals.version(held))
 
     def swaps(self, source: _Source, found: Found) -> list[Swap]:
@@ -132,8 +133,7 @@ class ModuleTransfer(Grafter):
             return call(args, kwargs)
         if not is_compiling() and self._is_settled and len(args) == 1 and not kwargs and _is_tracked(args[0]):
             return self._quickly(call, args[0])
-        in_place = getattr(self.at.site.module, "inplace", False) is True
-        source = self.capture(self.at, picked_inputs(self.at, args, kwargs, None), copy=in_place)
+        source = self.capture(self.at, picked_inputs(self.at, args, kwargs, None))
         return self.grafted(lambda: source, call, args, kwargs)
 
     @property
@@ -208,7 +208,7 @@ class PairTransfer(Grafter):
         if torch.is_grad_enabled():
             at = self._source
             at.reach(Progress.READY)
-            source = self.capture(at, find(), copy=getattr(at.site.module, "inplace", False) is True)
+            source = self.capture(at, find())
             if not is_compiling():
                 regions = tuple(id(region.owner) for region in internals.open_regions())
                 source = _Source(source.tensor, source.version, internals.backward_id(), regions)
