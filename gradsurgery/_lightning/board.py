@@ -7,11 +7,11 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 
-from gradsurgery._lightning.internals import tag_prefix
+from gradsurgery._lightning.checksum import write_record
+from gradsurgery._lightning.internals import event_file_of, tag_prefix, write_records_with
 from gradsurgery._lightning.layout import Layout
 from gradsurgery._lightning.setting import is_a
 from gradsurgery._measure.histogram import Counts
-from gradsurgery._torch.internals import event_file_of
 
 _STOCK_MODULES = ("lightning.fabric.loggers.tensorboard", "lightning_fabric.loggers.tensorboard")
 
@@ -75,4 +75,6 @@ class Board:
 
     @property
     def _file(self) -> Any:
-        return event_file_of(self._logger.experiment)
+        file = event_file_of(self._logger.experiment)
+        write_records_with(file, write_record)
+        return file
