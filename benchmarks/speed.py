@@ -1,8 +1,9 @@
 """`scale` and `transfer` beside the plain model, and beside the two usual ways to write them by hand.
 
 A step is forward, backward and AdamW. The GPT takes a batch of 8 x 128 bytes; the MLP has 8 Linears of width 512
-and a batch of 256. Each Linear has its output's gradient scaled. The tiny site is one tanh on 4 numbers, inside a
-model. Bytes are those that autograd saves, each storage once.
+and a batch of 256. Each Linear has its output's gradient scaled. A tiny site is one tanh on 4 numbers, inside a
+model. A lone one also pays for the tap on the model itself; 20 in a row share that.
+Bytes are those that autograd saves, each storage once.
 """
 
 import copy
@@ -14,6 +15,7 @@ from torch import nn
 from benchmarks.harness import Row, paired, ratio
 from benchmarks.models import GPT, loss_of, text_batches
 from gradsurgery import SurgeryWarning, attach
+from gradsurgery._torch import internals
 
 FACTOR = 0.9
 EVERY_LINEAR = {"rules": {"r": {"kind": "scale", "output": "**", "type": "Linear", "factor": FACTOR}}}
@@ -28,6 +30,23 @@ class ScaleGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad * ctx.factor, None
+
+
+class Bare(torch.autograd.Function):
+    """The least that a node in Python can cost: no check, no argument, and none of torch's own Python around it."""
+
+    factor = torch.tensor(FACTOR)
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.mul(Bare.factor)
+
+
+internals.call_backward_directly(Bare)
 
 
 def by_function(x):
@@ -104,19 +123,20 @@ def whole_model(name, model, loss, target, rounds):
     yield Row(f"{name}: bytes that `scale` adds for backward", added, "", at_most=0, digits=0)
 
 
-def tiny_site():
+def tiny_sites(what, count, target):
     x, ones = torch.ones(4, requires_grad=True), torch.ones(4)
-    model = nn.Sequential(nn.Tanh())
-    models = variants(model, nn.Tanh, {"rules": {"r": {"kind": "scale", "output": "0", "factor": FACTOR}}})
+    model = nn.Sequential(*(nn.Tanh() for _ in range(count)))
+    models = variants(model, nn.Tanh, {"rules": {"r": {"kind": "scale", "output": "*", "factor": FACTOR}}})
     models["`scale` on the input"] = with_rules(
-        model, {"rules": {"r": {"kind": "scale", "input": "0", "factor": FACTOR}}}
+        model, {"rules": {"r": {"kind": "scale", "input": "*", "factor": FACTOR}}}
     )
-    times = paired({key: lambda one=one: one(x).backward(ones) for key, one in models.items()}, 60, 300)
+    models["a bare node in Python"] = edited(model, nn.Tanh, internals.unchecked_apply(Bare))
+    times = paired({key: lambda one=one: one(x).backward(ones) for key, one in models.items()}, 180, 100 // count)
     for key in list(models)[1:]:
-        more = [(one - plain) * 1e6 for one, plain in zip(times[key], times["plain"], strict=True)]
-        yield Row.of(f"tiny site: {key} adds", more, unit=" µs", at_most=30 if "scale" in key else None, digits=1)
-    for key in ("`scale`", "`scale` on the input"):
-        yield ratio(f"tiny site: {key} / hand-written Function", times[key], times["hand-written Function"], at_most=1)
+        more = [(one - plain) * 1e6 / count for one, plain in zip(times[key], times["plain"], strict=True)]
+        yield Row.of(f"{what}: {key} adds", more, unit=" µs", at_most=target if "scale" in key else None, digits=1)
+    for key in ("`scale`", "`scale` on the input") if target else ():
+        yield ratio(f"{what}: {key} / hand-written Function", times[key], times["hand-written Function"], at_most=1)
 
 
 class Round(nn.Module):
@@ -166,6 +186,7 @@ def run():
     mlp = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(512, 512), nn.ReLU())))
     yield from whole_model("GPT", GPT(), lambda model: loss_of(model, batch), 1.03, 60)
     yield from whole_model("MLP", mlp, lambda model: model(x).square().mean(), 1.05, 200)
-    yield from tiny_site()
+    yield from tiny_sites("one tiny site", 1, 30)
+    yield from tiny_sites("each of 20 tiny sites", 20, None)
     yield from transfer()
     yield from compiled(GPT(), lambda model: loss_of(model, batch))

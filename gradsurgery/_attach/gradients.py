@@ -12,9 +12,9 @@ from gradsurgery._attach.context import Context
 from gradsurgery._attach.live import LiveSite, Progress
 from gradsurgery._attach.probes import Probe
 from gradsurgery._attach.sides import (
+    Passed,
     Swap,
     call_with,
-    call_with_one,
     link,
     output_with,
     passed_containers,
@@ -45,7 +45,7 @@ class _Effect:
         self.before = Probe(at.live.context, at.live.norm("before"), functools.partial(at.reach, Progress.ACTED))
         self.after = Probe(at.live.context, at.live.norm("after"))
 
-    def change(self, grad: Tensor, site: "_Backward") -> Tensor:
+    def change(self, grad: Tensor, site: "Backward") -> Tensor:
         self.before(grad)
         scale = None if self.is_linear else self.run.context.loss_scale()
         try:
@@ -59,10 +59,10 @@ class _Effect:
             raise self.at.error(misfit) from misfit.__cause__
 
 
-class _Backward:
+class Backward:
     """What happens to the gradient of one tensor in one call."""
 
-    def __init__(self, layer: "_Layer", effects: Sequence[_Effect], path: Path) -> None:
+    def __init__(self, layer: "Rules", effects: Sequence[_Effect], path: Path) -> None:
         self._layer, self._effects, self._path = layer, effects, path
         self._kept: tuple[Tensor, int] | None = None
 
@@ -95,7 +95,7 @@ class _Backward:
         return grad
 
 
-class _Layer:
+class Rules:
     """All rules on one side of one call share one node for each tensor, where they act in file order."""
 
     def __init__(self, context: Context, sites: Sequence[LiveSite]) -> None:
@@ -103,18 +103,14 @@ class _Layer:
         self.effects = [_Effect(at) for at in sites]
         self.changes_values = any(effect.changes_values for effect in self.effects)
         self.is_traceable = all(effect.is_linear for effect in self.effects)
-        # Most sites have one whole tensor and keep nothing for a call, so all their calls share a backward.
-        plain = all(
-            effect.is_linear and effect.part is None and effect.at.site.picks is None for effect in self.effects
-        )
-        self._shared = _Backward(self, self.effects, ()) if plain and not self.changes_values else None
-        self._is_ready = False
 
-    def quick_cut(self, x: Any) -> Tensor | None:
-        """What `swaps` would make of a lone tensor, without the bookkeeping. None where that is needed."""
-        if self._shared is None or type(x) is not Tensor or is_compiling() or not (self._is_ready and x.requires_grad):
-            return None
-        return cut(x, None, self._shared)
+    def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        if not self.changes_values and not torch.is_grad_enabled():
+            return call(args, kwargs)
+        return self._around(call, args, kwargs)
+
+    def _around(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        raise NotImplementedError
 
     def swaps(self, found: list[Found]) -> list[Swap]:
         """`found` holds the tensors of each effect."""
@@ -147,14 +143,12 @@ class _Layer:
                     effect.part.runs(tuple(old.shape))
                 except Misfit as misfit:
                     raise effect.at.error(misfit) from None
-        backward = _Backward(self, effects, path)
+        backward = Backward(self, effects, path)
         if not tracked:
             return [(path, old, backward.forward(old), False)]
         new = cut(old, backward.forward if changes else None, backward)
         if not self.is_traceable and any(effect.needs_value for effect in effects):
             backward.keep(new)
-        if not is_compiling():
-            self._is_ready = len(effects) == len(self.effects)
         if not changes:
             link(self.aliases, old, new, effects[0].at.label)
         return [(path, old, new, not changes)]
@@ -162,27 +156,17 @@ class _Layer:
     _uncompiled_swap = internals.never_compiled(_swap)
 
 
-class InputRules(_Layer):
-    def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        if not self.changes_values and not torch.is_grad_enabled():
-            return call(args, kwargs)
-        if len(args) == 1 and not kwargs and (new := self.quick_cut(args[0])) is not None:
-            self.aliases.link(args[0], new, self.effects[0].at.label)
-            return call_with_one(self.aliases, call, args[0], new)
+class InputRules(Rules):
+    def _around(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
         swaps = self.swaps([picked_inputs(one.at, args, kwargs, one.at.site.picks) for one in self.effects])
         return call_with(self.aliases, call, args, kwargs, swaps) if swaps else call(args, kwargs)
 
 
-class OutputRules(_Layer):
-    def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        if not self.changes_values and not torch.is_grad_enabled():
-            return call(args, kwargs)
+class OutputRules(Rules):
+    def _around(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
         passed = passed_containers(args, kwargs)
-        output = call(args, kwargs)
-        if (new := self.quick_cut(output)) is not None:
-            old = self.aliases.unless_watched(output, new, self.effects[0].at.label)
-            del output
-            self.aliases.link_if_alive(old, new, self.effects[0].at.label)
-            return new
+        return self.on_output(call(args, kwargs), passed)
+
+    def on_output(self, output: Any, passed: Passed) -> Any:
         swaps = self.swaps([picked_outputs(one.at, output) for one in self.effects])
         return output_with(output, [(path, new) for path, _, new, _ in swaps], passed)

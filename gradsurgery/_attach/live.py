@@ -67,7 +67,7 @@ class LiveRule:
         self._draws: dict[str, tuple[int, int]] = {}
         self.active_steps = 0
         self._schedules = self.rule.schedules
-        self._numbers = {key: value for key, value in self.rule if type(value) is float}
+        self.numbers = {key: value for key, value in self.rule if type(value) is float}
         # A compiled graph would be compiled again for each new float, but not for a new value in a tensor.
         with torch.inference_mode(False):
             self._tensors = {key: torch.zeros((), dtype=torch.float64, device="cpu") for key in self._schedules}
@@ -84,8 +84,8 @@ class LiveRule:
         self.is_active = self.window[0] <= step < self.window[1]
         for key, schedule in self._schedules.items():
             value = schedule.at(step - self.window[0], self.context.setting.total_steps)
-            if self._numbers.get(key) != value:
-                self._numbers[key] = value
+            if self.numbers.get(key) != value:
+                self.numbers[key] = value
                 # Through NumPy, since a new version would invalidate graphs that have saved the tensor.
                 self._tensors[key].numpy()[()] = value
 
@@ -110,7 +110,7 @@ class LiveRule:
         return self.context.setting.scaler is not None
 
     def number(self, key: str) -> float | Tensor:
-        return self._tensors[key] if is_compiling() and key in self._tensors else self._numbers[key]
+        return self._tensors[key] if key in self._tensors and is_compiling() else self.numbers[key]
 
     def state(self, site: str) -> dict[str, Any]:
         return self.states.setdefault(site, {})

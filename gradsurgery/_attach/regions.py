@@ -21,7 +21,7 @@ class RegionGuard:
 
     def layer(self, label: str, shapes_forward: bool, call: Call, args: Args, kwargs: Kwargs) -> Any:
         """A reentrant region builds its graph when it is recomputed. Any other only computes its values again."""
-        if not is_compiling() and (shapes_forward or not torch.is_grad_enabled()):
+        if (shapes_forward or not torch.is_grad_enabled()) and not is_compiling():
             for region in internals.open_regions():
                 if (shapes_forward or region.reentrant) and region.owner not in self._guarded:
                     self._guarded.add(region.owner)

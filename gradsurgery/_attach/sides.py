@@ -65,7 +65,7 @@ def call_with(aliases: AliasWatch, call: Call, args: Args, kwargs: Kwargs, swaps
         if is_compiling():
             traced_aliases.write_back(old, new)
         elif new.grad_fn is not history:
-            output = _written_back(aliases, old, new, output, since)
+            output = written_back(aliases, old, new, output, since)
     edited = [(original, copy) for original, copy, before in filled if _was_edited(copy, before)]
     return _pass_back_edits(edited, [(old, new) for _, old, new, _ in swaps] + copies, output) if edited else output
 
@@ -90,14 +90,7 @@ def _was_edited(container: Any, before: dict[Any, Any]) -> bool:
     return list(after) != list(before) or any(after[key] is not before[key] for key in after)
 
 
-def call_with_one(aliases: AliasWatch, call: Call, old: Tensor, new: Tensor) -> Any:
-    """`call_with` for a call whose only argument is a tensor, in eager mode."""
-    history, since = new.grad_fn, internals.next_sequence_number()
-    output = call((new,), {})
-    return output if new.grad_fn is history else _written_back(aliases, old, new, output, since)
-
-
-def _written_back(aliases: AliasWatch, old: Tensor, new: Tensor, output: Any, since: int) -> Any:
+def written_back(aliases: AliasWatch, old: Tensor, new: Tensor, output: Any, since: int) -> Any:
     aliases.write_back(old, new, [tensor for _, tensor in containers.tensors_in(output)], since)
     return old if output is new else output
 

@@ -12,6 +12,7 @@ from gradsurgery._attach.cut_off import CutOff
 from gradsurgery._attach.live import LiveSite, Progress
 from gradsurgery._attach.probes import Probe
 from gradsurgery._attach.sides import (
+    Passed,
     Swap,
     call_with,
     link,
@@ -34,7 +35,7 @@ _ACROSS_REENTRANT = (
 )
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
     tensor: Tensor | None  # None where it ran without gradients.
     version: int = 0
     backward: int = internals.NO_BACKWARD  # The backward pass in which it was recomputed.
@@ -50,23 +51,23 @@ class Grafter:
         self.aliases = target.live.context.aliases
         self.reads_source = self.rule.reads_source
         self._before = Probe(target.live.context, target.live.norm("before"), self.on_gradient)
-        self._after = Probe(target.live.context, target.live.norm("after"))
+        self.after = Probe(target.live.context, target.live.norm("after"))
 
     def on_gradient(self) -> None:
         self.at.reach(Progress.ACTED)
         self.cut_off.on_gradient(self.at)
 
-    def capture(self, at: LiveSite, found: Found) -> _Source:
+    def capture(self, at: LiveSite, found: Found) -> Source:
         source = self._one(at, found, "source")
         if not source.requires_grad:
-            return _Source(placeholder(source))
+            return Source(placeholder(source))
         if not self.reads_source:
-            return _Source(history_of(source, self._after))
+            return Source(history_of(source, self.after))
         in_place = getattr(at.site.module, "inplace", False) is True
-        held = cut(source.clone() if in_place else source, None, self._after)
-        return _Source(held, 0 if is_compiling() else internals.version(held))
+        held = cut(source.clone() if in_place else source, None, self.after)
+        return Source(held, 0 if is_compiling() else internals.version(held))
 
-    def swaps(self, source: _Source, found: Found) -> list[Swap]:
+    def swaps(self, source: Source, found: Found) -> list[Swap]:
         at, tensor = self.at, source.tensor
         target = self._one(at, found, "target")
         if tensor is None:
@@ -81,29 +82,34 @@ class Grafter:
             return []
         if not is_compiling():
             self.cut_off.examine(at, target)
+        # Autograd would not record an op whose only input was made in inference mode.
+        value = target.clone() if not is_compiling() and target.is_inference() else target
         if tensor.requires_grad:
             at.reach(Progress.READY)
-            new = graft(self._path(source, tensor, target), target.detach(), self._on_backward)
+            new = graft(self._path(source, tensor, value), value.detach(), self.on_backward)
         else:
             at.reach(Progress.ACTED)
             new = target.detach().clone() if is_compiling() else target.detach()
         share_attributes(target, new)
-        link(self.aliases, target, new, at.label)
+        link(self.aliases, value, new, at.label)
         return [(path, target, new, True) for path, other in found if other is target]
 
-    def grafted(self, source: Callable[[], _Source], call: Call, args: Args, kwargs: Kwargs) -> Any:
+    def grafted(self, source: Callable[[], Source], call: Call, args: Args, kwargs: Kwargs) -> Any:
         """The call's output with the target grafted. The source may be computed during the call."""
         passed = passed_containers(args, kwargs)
         output = call(args, kwargs)
-        swaps = self.swaps(source(), picked_outputs(self.at, output))
+        return self.onto(source(), output, passed)
+
+    def onto(self, source: Source, output: Any, passed: Passed) -> Any:
+        swaps = self.swaps(source, picked_outputs(self.at, output))
         return output_with(output, [(path, new) for path, _, new, _ in swaps], passed)
 
-    def _on_backward(self, grad: Tensor) -> Tensor:
+    def on_backward(self, grad: Tensor) -> Tensor:
         if not is_compiling():
             self.aliases.check()
         return self._before(grad)
 
-    def _path(self, source: _Source, tensor: Tensor, target: Tensor) -> Tensor:
+    def _path(self, source: Source, tensor: Tensor, target: Tensor) -> Tensor:
         if self.reads_source and not is_compiling() and internals.version(tensor) != source.version:
             raise self.at.error(
                 "the source was changed in place before the target was made, and `through` needs its value. "
@@ -131,36 +137,8 @@ class ModuleTransfer(Grafter):
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
         if not torch.is_grad_enabled():
             return call(args, kwargs)
-        if not is_compiling() and self._is_settled and len(args) == 1 and not kwargs and _is_tracked(args[0]):
-            return self._quickly(call, args[0])
         source = self.capture(self.at, picked_inputs(self.at, args, kwargs, None))
         return self.grafted(lambda: source, call, args, kwargs)
-
-    @property
-    def _is_settled(self) -> bool:
-        """A plain straight-through that has acted: it has no more to find out, and no value to keep."""
-        return self.at.progress is Progress.ACTED and not self.reads_source and self.at.site.picks is None
-
-    def _quickly(self, call: Call, x: Tensor) -> Any:
-        """One tensor in and one out need one Function, and none of the bookkeeping for containers."""
-        source = internals.untracked_alias(x)
-        output = call((x,), {})
-        if type(output) is not Tensor or output.shape != x.shape or output.dtype is not x.dtype:
-            swaps = self.swaps(_Source(history_of(source, self._after)), picked_outputs(self.at, output))
-            return output_with(output, [(path, new) for path, _, new, _ in swaps], [])
-        new = share_attributes(output, graft(source, output.detach(), self._on_straight_backward))
-        old = self.aliases.unless_watched(output, new, self.at.label)
-        del output
-        self.aliases.link_if_alive(old, new, self.at.label)
-        return new
-
-    def _on_straight_backward(self, grad: Tensor) -> Tensor:
-        self.aliases.check()
-        return self._after(self._before(grad)) if self.at.live.context.measuring or self.cut_off.is_pending else grad
-
-
-def _is_tracked(x: Any) -> bool:
-    return type(x) is Tensor and x.requires_grad and x.layout is torch.strided and not x.is_nested
 
 
 class PairTransfer(Grafter):
@@ -171,8 +149,8 @@ class PairTransfer(Grafter):
         self._source = source
         self.in_model_call = False
         # Two places, so that a new call of the model can drop its last source without first reading it.
-        self._from_model_call: _Source | None = None
-        self._from_elsewhere: _Source | None = None
+        self._from_model_call: Source | None = None
+        self._from_elsewhere: Source | None = None
 
     def forget_last_model_call(self) -> None:
         self._from_model_call = None
@@ -204,17 +182,17 @@ class PairTransfer(Grafter):
         return self.grafted(self._take, call, args, kwargs)
 
     def _put(self, find: Callable[[], Found]) -> None:
-        source = _Source(None)
+        source = Source(None)
         if torch.is_grad_enabled():
             at = self._source
             at.reach(Progress.READY)
             source = self.capture(at, find())
             if not is_compiling():
                 regions = tuple(id(region.owner) for region in internals.open_regions())
-                source = _Source(source.tensor, source.version, internals.backward_id(), regions)
+                source = Source(source.tensor, source.version, internals.backward_id(), regions)
         self._from_model_call, self._from_elsewhere = (source, None) if self.in_model_call else (None, source)
 
-    def _take(self) -> _Source:
+    def _take(self) -> Source:
         source = self._from_model_call if self._from_model_call is not None else self._from_elsewhere
         if not is_compiling() and source is not None and source.backward != internals.backward_id():
             source = None
@@ -230,12 +208,12 @@ class PairTransfer(Grafter):
                 region.around_recomputation(functools.partial(self._with_source, source))
         return source
 
-    def _with_source(self, source: _Source, recompute: Callable[..., Any]) -> Callable[..., Any]:
+    def _with_source(self, source: Source, recompute: Callable[..., Any]) -> Callable[..., Any]:
         """A region with the target inside and the source outside needs that source again."""
 
         def run(*args: Any) -> Any:
             kept = self._from_model_call, self._from_elsewhere
-            again = _Source(source.tensor, source.version, internals.backward_id())
+            again = Source(source.tensor, source.version, internals.backward_id())
             self._from_model_call, self._from_elsewhere = again, None
             try:
                 return recompute(*args)

@@ -21,6 +21,7 @@ from gradsurgery._attach.patches import Patches
 from gradsurgery._attach.probes import Probe
 from gradsurgery._attach.regions import RegionGuard
 from gradsurgery._attach.saving import Budget, SavedScope, SiteClaimant
+from gradsurgery._attach.shortcuts import shortened
 from gradsurgery._attach.swaps import Swap
 from gradsurgery._attach.taps import Call, Layer, Tap
 from gradsurgery._attach.transfers import ModuleTransfer, PairTransfer
@@ -206,7 +207,7 @@ class Wiring:
             staged.append(
                 (Stage.SAVED, 0, SavedScope(self._saver, sorted(wanted.claimants, key=lambda one: one.order)))
             )
-        layers = [layer for _, _, layer in sorted(staged, key=lambda staged: staged[:2])]
+        layers = [shortened(layer) for _, _, layer in sorted(staged, key=lambda staged: staged[:2])]
         acting = [at for at in sites if not isinstance(at.live.rule, ReplaceSaved)]
         if acting:
             shaping = [at for at in acting if at.live.rule.changes_values or isinstance(at.live.rule, Transfer)]

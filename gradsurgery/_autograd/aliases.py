@@ -53,7 +53,7 @@ class AliasWatch:
     """All families of one attachment."""
 
     def __init__(self) -> None:
-        self._members: dict[int, _Member] = {}
+        self.members: dict[int, _Member] = {}  # By the id of each watched base.
         self._marks = 0  # Nodes that were marked as stale since the last search in backward.
         self._changed_leaf: str | None = None
         self._reviewed_backward = self._searched_backward = internals.NO_BACKWARD
@@ -61,32 +61,22 @@ class AliasWatch:
     def link(self, old: Tensor, new: Tensor, label: str) -> None:
         """Note that `new` was just cut from `old`, by the rule and at the site that `label` names."""
         base = base_of(old)
-        member = self._members.get(id(base))
-        if member is None:
-            family = _Family(base, label)
-            self._join(family, base)
+        known = self.members.get(id(base))
+        if known is None:
+            family, joining = _Family(base, label), [base, new]
         else:
-            family = member.family
+            family, joining = known.family, [new]
             self._review(family)
-        self._join(family, new)
-
-    def unless_watched(self, old: Tensor, new: Tensor, label: str) -> "weakref.ref[Tensor] | None":
-        """Link the two if `old` has a family. Otherwise return a reference for `link_if_alive`."""
-        base = base_of(old)
-        if id(base) not in self._members:
-            return weakref.ref(base)
-        self.link(base, new, label)
-        return None
-
-    def link_if_alive(self, old: "weakref.ref[Tensor] | None", new: Tensor, label: str) -> None:
-        """Usually the caller has just dropped the last reference to `old`, and there is nothing to watch."""
-        if old is not None and (survivor := old()) is not None:
-            self.link(survivor, new, label)
+        for tensor in joining:
+            member = self.members[id(tensor)] = _Member(tensor, self._leave)
+            member.family, member.key, member.stale = family, id(tensor), []
+            member.node, member.output = tensor.grad_fn, tensor.output_nr
+            family.members.append(member)
 
     def write_back(self, old: Tensor, new: Tensor, results: Iterable[Tensor], since: int) -> None:
         """A call changed `new` in place. Let its caller, who holds `old`, see that in the history too."""
         base = base_of(old)
-        member = self._members.get(id(base))
+        member = self.members.get(id(base))
         if member is None:
             return
         self._review(member.family)
@@ -101,7 +91,7 @@ class AliasWatch:
 
     def check_forward(self, output: object) -> None:
         """Raise if the graph behind the tensors in `output` read a stale tensor."""
-        if self._members or self._changed_leaf:
+        if self.members or self._changed_leaf:
             self._review_all()
         if self._marks:
             self._search(nodes_behind(tensor for _, tensor in tensors_in(output)))
@@ -111,13 +101,13 @@ class AliasWatch:
         backward = internals.backward_id()
         if backward != self._reviewed_backward:
             self._reviewed_backward = backward
-            if self._members or self._changed_leaf:
+            if self.members or self._changed_leaf:
                 self._review_all()
             if self._marks:
                 self._search_backward(())
 
     def _review_all(self) -> None:
-        for member in list(self._members.values()):
+        for member in list(self.members.values()):
             if member.family.members and member.family.members[0] is member:
                 self._review(member.family)
         self._check_leaves()
@@ -131,26 +121,19 @@ class AliasWatch:
             )
 
     def clear(self) -> None:
-        for member in list(self._members.values()):
+        for member in list(self.members.values()):
             member.family.members.clear()
-        self._members.clear()
-
-    def _join(self, family: _Family, tensor: Tensor) -> None:
-        member = _Member(tensor, self._leave)
-        member.family, member.key, member.stale = family, id(tensor), []
-        member.node, member.output = tensor.grad_fn, tensor.output_nr
-        family.members.append(member)
-        self._members[member.key] = member
+        self.members.clear()
 
     def _leave(self, member: _Member) -> None:
         family = member.family
-        if self._members.get(member.key) is not member:
+        if self.members.get(member.key) is not member:
             return
         self._review(family)
         members = family.members = [other for other in family.members if other is not member]
-        del self._members[member.key]
+        del self.members[member.key]
         if len(members) == 1:
-            self._members.pop(members.pop().key, None)
+            self.members.pop(members.pop().key, None)
 
     def _review(self, family: _Family) -> None:
         for member in family.members:

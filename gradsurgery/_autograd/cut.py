@@ -36,6 +36,22 @@ class Cut(Function):
         return ctx.change(grad), None, None
 
 
+class _EagerCut(Function):
+    """`Cut` of x itself, for callers who know that `internals.records_plainly()`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.change = backward
+        new = x.detach()
+        if x.__dict__:
+            new.__dict__ = x.__dict__
+        return new
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.change(grad), None
+
+
 class Graft(Function):
     """The value of `target`, which must be detached, on the history of `source`."""
 
@@ -88,6 +104,8 @@ def _applier(function: type[Function]) -> Callable[..., Tensor]:
 
 _cut = _applier(Cut)
 graft = _applier(Graft)
+eager_cut = internals.unchecked_apply(_EagerCut)
+internals.call_backward_directly(_EagerCut)
 
 
 def cut(x: Tensor, forward: Callable[[Tensor], Tensor] | None, backward: Callable[[Tensor], Tensor | None]) -> Tensor:

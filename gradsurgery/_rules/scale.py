@@ -26,11 +26,11 @@ def times(grad: Tensor, factor: float | Tensor) -> Tensor:
         return torch.where(factor == 0, 0, product).to(grad.dtype)
     if factor == 0:
         return torch.zeros_like(grad)
-    return grad * (factor if grad.dtype is not torch.float32 or torch.compiler.is_compiling() else _as_tensor(factor))
+    return grad * (factor if grad.dtype is not torch.float32 or torch.compiler.is_compiling() else as_float32(factor))
 
 
 @functools.lru_cache(maxsize=256)
-def _as_tensor(factor: float) -> Tensor:
+def as_float32(factor: float) -> Tensor:
     """Torch would make this tensor from the number for each product, which costs more than a small product does."""
     with torch.inference_mode(False):
         return torch.tensor(factor, dtype=torch.float32, device="cpu")

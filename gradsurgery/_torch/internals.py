@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 Node = Any  # Autograd's node classes are generated in C++ and share no usable base.
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
@@ -17,7 +19,8 @@ Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
-_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default._op
+_storage_address, _storage_users = torch._C._storage_address, torch._C._storage_Use_Count  # type: ignore[attr-defined]
 unseen_by_modes = torch._C.DisableTorchFunction
 keeping_version = torch.autograd.grad_mode._unsafe_preserve_version_counter
 
@@ -37,20 +40,30 @@ def version_watcher(tensor: Tensor) -> Tensor:
 
 def with_unknown_sharers(tensors: Sequence[Tensor]) -> list[int]:
     """The positions of those whose storage others use too, though they are no views. A DDP bucket's parts are."""
-    address, users = torch._C._storage_address, torch._C._storage_Use_Count  # type: ignore[attr-defined]
     try:
-        if sum(map(users, map(address, tensors))) == len(tensors):
+        if sum(map(_storage_users, map(_storage_address, tensors))) == len(tensors):
             return []
     except (RuntimeError, NotImplementedError):  # A sparse tensor has no storage.
         pass
     dense = ((at, one) for at, one in enumerate(tensors) if type(one) is Tensor and not one.is_sparse)
     # The storage's Python object counts as a user once it exists, so here it is made for all.
-    return [at for at, one in dense if not one._is_view() and users(one.untyped_storage()._cdata) > 2]
+    return [at for at, one in dense if not one._is_view() and _storage_users(one.untyped_storage()._cdata) > 2]
 
 
 def untracked_alias(tensor: Tensor) -> Tensor:
     """Behind a node in C++, and no view to autograd: later in-place ops on `tensor` leave its history alone."""
     return _UNSAFE_VIEW(tensor, tensor.shape)
+
+
+def hand_over_memory(value: Tensor, heir: Tensor) -> bool:
+    """Make `heir` hold the elements of `value` under its own history, if nothing but `value` uses their memory.
+
+    The two do not share a version counter, so another user would not notice an in-place op on `heir`.
+    """
+    if _storage_users(_storage_address(value)) != 1:
+        return False
+    heir.data = value
+    return True
 
 
 def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
@@ -133,6 +146,12 @@ def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., An
 
 
 under_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+
+def records_plainly() -> bool:
+    """Whether autograd is recording, with no compiler, no `torch.func` and no forward mode involved."""
+    return not is_compiling() and is_grad_enabled() and not under_torch_func() and forward_ad._current_level < 0
+
 
 # Saved tensors
 
@@ -359,11 +378,3 @@ frame_compiler: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_fram
 def call_backward_directly(function: type[torch.autograd.Function]) -> None:
     """Spare each of its nodes the search for `backward` or `vjp`."""
     function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
-
-
-# TensorBoard
-
-
-def event_file_of(summary_writer: Any) -> Any:
-    """What takes whole events for a TensorBoard `SummaryWriter`. It is opened again if it was closed."""
-    return summary_writer._get_file_writer()

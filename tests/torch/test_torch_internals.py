@@ -146,3 +146,15 @@ def test_storages():
     node = history.grad_fn
     x.mul_(2)
     assert history.grad_fn is node
+    assert not internals.hand_over_memory(twin, history)
+    assert internals.hand_over_memory(torch.arange(3.0), history)
+    assert (history.tolist(), history.grad_fn, x.tolist()) == ([0, 1, 2], node, [4, 4, 4])
+
+
+def test_when_autograd_records_plainly():
+    seen = [internals.records_plainly()]
+    for unusual in (torch.no_grad(), torch.autograd.forward_ad.dual_level()):
+        with unusual:
+            seen.append(internals.records_plainly())
+    torch.func.grad(lambda x: seen.append(internals.records_plainly()) or x)(torch.ones(()))
+    assert seen == [True, False, False, False]
