@@ -75,6 +75,10 @@ class Monitor:
     def measures_every_step(self) -> bool:
         return self._peak is not None
 
+    @property
+    def looks_at_updates(self) -> bool:
+        return self._context.setting.clips or bool(self._updated)
+
     @torch.no_grad()
     def on_gradients(self, parameters: Sequence[Tensor], scale: Tensor | None) -> None:
         if not self._sees_parameters:

@@ -26,6 +26,7 @@ class Stepper:
         self._states_at_start: list[Any] = []
         self._states_to_keep: list[Any] = []
         self._updating: set[int] = set()
+        self._was_measuring = False
 
     def watch(self, optimizers: Iterable[Any]) -> None:
         wanted = {id(one): one for one in map(innermost, optimizers)}
@@ -68,7 +69,7 @@ class Stepper:
     def before_update(self, optimizer: Optimizer) -> None:
         if self._rules:
             self._parameter_rules.before_update(self._rules, optimizer, parameters_of(optimizer))
-        if self._monitor is not None and self._context.measuring:
+        if self._monitor is not None and self._context.measuring and self._monitor.looks_at_updates:
             self._monitor.before_update(id(optimizer), parameters_of(optimizer), getattr(optimizer, "grad_scale", None))
         # LBFGS calls its closure again and again. Logs and states take only the first call.
         self._updating.add(id(optimizer))

@@ -18,6 +18,7 @@ from gradsurgery._attach.wiring import Wiring
 from gradsurgery._autograd.saved.saver import Saver
 from gradsurgery._errors import Misfit
 from gradsurgery._measure.meter import Meter
+from gradsurgery._plan.bulk import in_bulk
 from gradsurgery._plan.index import ModelIndex
 from gradsurgery._plan.plan import Plan, make_plan
 from gradsurgery._rules.replace_saved import ReplaceSaved
@@ -40,6 +41,7 @@ class Surgery:
         self.context = Context(setting)
         self.plan: Plan | None = None
         self.rules: list[LiveRule] = []
+        self._by_name: dict[str, LiveRule] = {}
         self._saver = Saver(self.index.model)
         self._cut_off = CutOff(self.context, self.index)
         self.stepper = Stepper(self.context, self._cut_off)
@@ -68,6 +70,7 @@ class Surgery:
         spec.document.raise_problems()
         return Prepared(plan, budgets)
 
+    @in_bulk()
     def adopt(self, prepared: Prepared) -> None:
         """Take these rules from the next `move_to` on. Unchanged ones keep their state."""
         plan, budgets = prepared
@@ -84,14 +87,15 @@ class Surgery:
         if earlier_monitor is not None:
             earlier_monitor.order.stop()
         self.plan, self.rules, self._unjudged, self._budgets = plan, rules, unjudged, budgets
-        self._wired = None
+        self._by_name, self._wired = {live.planned.name: live for live in rules}, None
         self.monitor: Monitor = Monitor(plan, context, meter, earlier_monitor)
         _attached.add(self)
         for warning in plan.warnings:
             context.warn(warning, warning)
 
     def _unchanged(self, name: str, rule: object) -> LiveRule | None:
-        return next((live for live in self.rules if live.planned.name == name and live.rule == rule), None)
+        live = self._by_name.get(name)
+        return live if live is not None and live.rule == rule else None
 
     def remove(self) -> None:
         self.context.measuring, self.context.batch = False, None

@@ -27,6 +27,7 @@ from gradsurgery._attach.taps import Call, Layer, Tap
 from gradsurgery._attach.transfers import ModuleTransfer, PairTransfer
 from gradsurgery._autograd.arguments import Args, Kwargs
 from gradsurgery._autograd.saved.saver import Saver
+from gradsurgery._plan.bulk import in_bulk
 from gradsurgery._plan.index import Entry, ModelIndex
 from gradsurgery._plan.plan import is_callable
 from gradsurgery._rules.base import GradientRule
@@ -89,6 +90,7 @@ class Wiring:
         self._has_ops = False
         self.model_ran = False
 
+    @in_bulk()
     def install(self, rules: Sequence[LiveRule], budgets: dict[str, Budget], observers: dict[Entry, Probe]) -> None:
         for live in rules:
             self._add_rule(live, budgets)

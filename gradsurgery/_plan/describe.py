@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from gradsurgery._plan.bulk import in_bulk
 from gradsurgery._plan.index import Entry, ModelIndex
 from gradsurgery._plan.plan import Plan, PlannedRule, make_plan
 from gradsurgery._plan.sites import Site
@@ -24,6 +25,7 @@ def explain(model: nn.Module, rules: Rules, *, allow_imports: Iterable[str] = ()
     return "\n".join([describe(plan), *(f"warning: {warning}" for warning in plan.warnings)])
 
 
+@in_bulk()
 def describe(plan: Plan) -> str:
     name = plan.spec.document.name
     origin = "" if name.startswith("<") else f" from {name}"

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from gradsurgery._errors import RuleError
+from gradsurgery._plan.bulk import in_bulk
 from gradsurgery._torch import internals
 
 
@@ -67,6 +68,7 @@ def parameters_below(entries: Iterable[Entry]) -> list[Entry]:
 class ModelIndex:
     """Made once for a run: under FSDP2 a module shows other parameters while it is unsharded."""
 
+    @in_bulk()
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise RuleError(f"the model is a {type(model).__name__}. Pass an instance of `torch.nn.Module`.")

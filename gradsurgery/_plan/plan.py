@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from gradsurgery._errors import Misfit
+from gradsurgery._plan.bulk import in_bulk
 from gradsurgery._plan.index import Entry, ModelIndex, once_each, parameters_below
 from gradsurgery._plan.patterns import matches
 from gradsurgery._plan.select import Selector, is_well_formed
@@ -45,6 +46,7 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
 
 
+@in_bulk()
 def make_plan(spec: Spec, index: ModelIndex) -> Plan:
     """Problems join those in `spec.document`, and the plan holds only if there are none."""
     plan, document = Plan(spec, index), spec.document
