@@ -16,11 +16,10 @@ from gradsurgery._attach.sides import written_back
 from gradsurgery._attach.taps import Call, Layer
 from gradsurgery._attach.transfers import ModuleTransfer, Source
 from gradsurgery._autograd.arguments import Args, Kwargs
-from gradsurgery._autograd.cut import eager_cut, graft, history_of
+from gradsurgery._autograd.cut import eager_cut, graft, history_of, take_over
 from gradsurgery._rules.scale import Scale, as_float32
 from gradsurgery._torch.internals import (
     base_of,
-    hand_over_memory,
     next_sequence_number,
     records_plainly,
     untracked_alias,
@@ -101,8 +100,7 @@ class _StraightThrough:
             return self._layer.onto(Source(history_of(source, self._layer.after)), output, [])
         value, attributes, survivor = output.detach(), output.__dict__, weakref.ref(base)
         del output, base
-        # With the target gone, the source can take over its memory, and backward needs no Python at all.
-        new = source if hand_over_memory(value, source) else graft(source, value, self._layer.on_backward)
+        new = source if take_over(source, value) else graft(source, value, self._layer.on_backward)
         if attributes:
             new.__dict__ = attributes
         if (old := survivor()) is not None:

@@ -15,6 +15,8 @@ from torch.compiler import is_compiling
 
 from gradsurgery._torch import internals
 
+OTHER_VALUES = "gradsurgery.other_values"  # Marks a node that is named as a view, and is none.
+
 
 class Cut(Function):
     """`forward(x)`, or x itself, with `backward` applied to its gradient."""
@@ -36,7 +38,7 @@ class Cut(Function):
         return ctx.change(grad), None, None
 
 
-class _EagerCut(Function):
+class EagerCut(Function):
     """`Cut` of x itself, for callers who know that `internals.records_plainly()`."""
 
     @staticmethod
@@ -104,8 +106,8 @@ def _applier(function: type[Function]) -> Callable[..., Tensor]:
 
 _cut = _applier(Cut)
 graft = _applier(Graft)
-eager_cut = internals.unchecked_apply(_EagerCut)
-internals.call_backward_directly(_EagerCut)
+eager_cut = internals.unchecked_apply(EagerCut)
+internals.call_backward_directly(EagerCut)
 
 
 def cut(x: Tensor, forward: Callable[[Tensor], Tensor] | None, backward: Callable[[Tensor], Tensor | None]) -> Tensor:
@@ -127,6 +129,15 @@ def placeholder(x: Tensor) -> Tensor:
 def history_of(x: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
     """The present history of `x` without its memory. Later in-place ops on `x` do not reach it."""
     return cut(x, placeholder, backward)
+
+
+def take_over(source: Tensor, value: Tensor) -> bool:
+    """`Graft` without Python in backward, where `value` alone uses its memory. `source` is an `untracked_alias`."""
+    if not internals.hand_over_memory(value, source):
+        return False
+    node: internals.Node = source.grad_fn
+    node.metadata[OTHER_VALUES] = True
+    return True
 
 
 def rebase(stale: Tensor, current: Tensor) -> None:

@@ -9,6 +9,7 @@ from gradsurgery import RuleError, attach
 from tests.support import by_hand
 from tests.support.checks import assert_identical, one_rule
 from tests.support.loops import LOGGED
+from tests.support.saving import Program
 from tests.support.zoo import Calling
 
 TRANSFER = one_rule(kind="transfer", module="0")
@@ -144,3 +145,19 @@ def test_a_target_from_inference_mode_gets_its_gradient_in_first_and_later_calls
     with attach(model, TRANSFER):
         for _ in range(2):
             assert torch.autograd.grad((model(x).neg() + 3 * x).sum(), x)[0].unique().item() == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*adds memory")
+@pytest.mark.parametrize("how", RULES)
+def test_replace_saved_tells_weights_from_activations_alike_in_first_and_later_calls(how):
+    edit = Calling(torch.round if how == "transfer" else lambda weight: weight)
+    model = Program(lambda self, x: x @ getattr(self, "0")(self.weight[:]), weight=torch.randn(3, 3) * 3, **{"0": edit})
+    zeroing = {"kind": "replace_saved", "module": ".", "with": torch.zeros_like}
+    found = []
+    with attach(model, {"rules": RULES[how]["rules"] | {"zeroing": zeroing}}):
+        for _ in range(2):
+            x = leaf()
+            model(x).sum().backward()
+            found.append(x.grad)
+    exact = model.weight.detach().sum(1).expand(2, 3)
+    torch.testing.assert_close(found, [exact * (how != "transfer")] * 2)

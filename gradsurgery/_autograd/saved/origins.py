@@ -8,15 +8,16 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import Tensor, nn
 
+from gradsurgery._autograd.cut import OTHER_VALUES
 from gradsurgery._torch import internals
 from gradsurgery._torch.internals import Node
 
 # Nodes whose result has the same values as their input. Autocast and `reshape` make such copies.
 _SAME_VALUES = re.compile(
     r"(ToCopy|Clone|(Unsafe)?View|ReshapeAlias|T|Transpose|Permute|Expand|(Uns|S)queeze|Alias|AsStrided"
-    r"|Slice|Select|Split(WithSizes)?|Unbind|Cut)Backward\d?$"
+    r"|Slice|Select|Split(WithSizes)?|Unbind|(Eager)?Cut)Backward\d?$"
 )
-_SAME_ORDER = re.compile(r"(ToCopy|Clone|(Unsafe)?View|ReshapeAlias|(Uns|S)queeze|Alias|Cut)Backward\d?$")
+_SAME_ORDER = re.compile(r"(ToCopy|Clone|(Unsafe)?View|ReshapeAlias|(Uns|S)queeze|Alias|(Eager)?Cut)Backward\d?$")
 _HALF = (torch.bfloat16, torch.float16)
 _GLANCE = 16
 
@@ -31,10 +32,11 @@ def is_plain(tensor: Tensor) -> bool:
 
 def lineage(tensor: Tensor) -> Iterator[tuple[Node, int]]:
     """The history of `tensor`, back through views and copies to the op or leaf that made its values."""
-    node, output = tensor.grad_fn, tensor.output_nr
+    node: Node = tensor.grad_fn
+    output = tensor.output_nr
     while node is not None:
         yield node, output
-        if not _SAME_VALUES.match(type(node).__name__):
+        if not _SAME_VALUES.match(type(node).__name__) or OTHER_VALUES in node.metadata:
             return
         node, output = node.next_functions[0]
 
