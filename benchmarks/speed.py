@@ -168,15 +168,12 @@ def transfer():
 
 def compiled(model, loss):
     """`fullgraph=True`, so a graph break would raise."""
-    models = {"ours": with_rules(model, EVERY_LINEAR), "by hand": edited(model, nn.Linear, by_function)}
-    times = paired({key: stepper(one, loss, compiled=True) for key, one in models.items()}, 40)
-    yield ratio(
-        "GPT, compiled as one graph: `scale` / hand-written Function",
-        times["ours"],
-        times["by hand"],
-        at_most=1,
-        digits=3,
-    )
+    models = {key: edited(model, nn.Linear, by_function) for key in ("by hand", "a second copy of it")}
+    models["`scale`"] = with_rules(model, EVERY_LINEAR)
+    times = paired({key: stepper(one, loss, compiled=True) for key, one in models.items()}, 150)
+    for key, target in (("`scale`", 1), ("a second copy of it", None)):
+        what = f"GPT, compiled as one graph, over the hand-edited one: {key}"
+        yield ratio(what, times[key], times["by hand"], at_most=target, digits=3)
 
 
 def run():

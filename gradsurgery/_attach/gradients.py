@@ -29,6 +29,8 @@ from gradsurgery._errors import Misfit
 from gradsurgery._rules.base import GradientRule
 from gradsurgery._torch import internals
 
+_MODERATE = 1e6  # Up to this factor, and with the range of float32, one norm tells the other.
+
 
 class _Effect:
     """One rule at one site."""
@@ -42,10 +44,16 @@ class _Effect:
             self.rule.part,
         )
         self.is_linear = self.rule.linear
-        self.before = Probe(at.live.context, at.live.norm("before"), functools.partial(at.reach, Progress.ACTED))
-        self.after = Probe(at.live.context, at.live.norm("after"))
+        context, acted = at.live.context, functools.partial(at.reach, Progress.ACTED)
+        before, after, gain = at.live.norm("before"), at.live.norm("after"), self.rule.gain
+        self.before, self.after = Probe(context, before, acted), Probe(context, after)
+        is_moderate = gain is not None and 1 / _MODERATE < gain < _MODERATE
+        self.both = Probe(context, after, acted, (before, 1 / gain)) if gain and is_moderate else None
 
     def change(self, grad: Tensor, site: "Backward") -> Tensor:
+        if self.both is not None and grad.dtype is not torch.float16 and is_compiling():
+            # A look at the arriving gradient would keep the compiler from fusing the product into the op before it.
+            return self.both(self.rule.change(grad, site, self.run))
         self.before(grad)
         scale = None if self.is_linear else self.run.context.loss_scale()
         try:

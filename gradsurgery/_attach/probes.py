@@ -17,8 +17,15 @@ _numbers = itertools.count()
 
 
 class Probe:
-    def __init__(self, context: Context, gauge: Norm | None, notify: Callable[[], None] | None = None) -> None:
-        self._context, self._gauge, self._notify = context, gauge, notify
+    def __init__(
+        self,
+        context: Context,
+        gauge: Norm | None,
+        notify: Callable[[], None] | None = None,
+        implied: tuple[Norm, float] | None = None,
+    ) -> None:
+        """`implied` is a gauge for another gradient, whose norm is this one's times the number."""
+        self._context, self._gauge, self._notify, self._implied = context, gauge, notify, implied
         self._number = next(_numbers)
         _probes[self._number] = self
         # A tensor, so that blocks which differ only in their probes share one compiled graph.
@@ -32,12 +39,17 @@ class Probe:
         if self._notify is not None:
             self._notify()
         if self._context.measuring and self._gauge is not None:
-            self._gauge.add_activation(unscaled(norms.norm(grad.detach()), self._context.loss_scale()))
+            size = unscaled(norms.norm(grad.detach()), self._context.loss_scale())
+            self._gauge.add_activation(size)
+            if self._implied is not None:
+                self._implied[0].add_activation(size * self._implied[1])
         return grad
 
 
 def send_to_probe(token: Tensor, grad: Tensor) -> None:
-    torch.ops.gradsurgery.probe.default(grad, token)
+    # A Linear's backward takes a batch of sequences as rows. Inductor would write any other view of it a second time.
+    rows = grad.flatten(0, 1) if grad.dim() == 3 and grad.is_contiguous() else grad
+    torch.ops.gradsurgery.probe.default(rows, token)
 
 
 def _run_probe(grad: Tensor, token: Tensor) -> None:

@@ -196,6 +196,11 @@ class GradientRule(Rule):
     def needs_value(self) -> bool:
         return False
 
+    @property
+    def gain(self) -> float | None:
+        """What it multiplies the norm of any gradient by, where that is one number for the whole run."""
+        return None
+
     def change_value(self, x: Tensor) -> Tensor:
         return x
 

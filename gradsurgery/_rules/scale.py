@@ -63,6 +63,10 @@ class Scale(GradientRule):
     def changes_values(self) -> bool:
         return self.forward_factor not in (None, 1)
 
+    @property
+    def gain(self) -> float | None:
+        return abs(self.factor) if isinstance(self.factor, float) and self.slice is None else None
+
     def effect(self) -> str:
         gradient = f"multiplies the gradient by {self.factor:g}"
         if not self.changes_values:
