@@ -28,6 +28,7 @@ from gradsurgery._autograd.cut import cut
 from gradsurgery._errors import Misfit
 from gradsurgery._rules.base import GradientRule
 from gradsurgery._torch import internals
+from gradsurgery._torch.tensors import widened
 
 _MODERATE = 1e6  # Up to this factor, and with the range of float32, one norm tells the other.
 
@@ -60,7 +61,7 @@ class _Effect:
             if scale is None:
                 return self.after(self.rule.change(grad, site, self.run))
             # Widened, since without the scale half precision would underflow. An overflow must reach the scaler.
-            true = grad.to(torch.promote_types(grad.dtype, torch.float32)) / scale
+            true = widened(grad) / scale
             changed = (self.rule.change(true, site, self.run) * scale).to(grad.dtype)
             return self.after(torch.where(grad.isfinite(), changed, grad))
         except Misfit as misfit:

@@ -27,6 +27,7 @@ from gradsurgery._errors import Misfit
 from gradsurgery._measure.gauges import unscaled
 from gradsurgery._rules.combine import Combine
 from gradsurgery._torch import internals, norms
+from gradsurgery._torch.tensors import widened
 
 
 @dataclass(frozen=True)
@@ -134,8 +135,7 @@ class Heads:
         """None where the rule only measures, which must not change the sum by as much as a rounding."""
         scale, measuring = self._context.loss_scale(), self._context.measuring
         rows = torch.stack([torch.zeros_like(like) if grad is None else grad for grad in heads])
-        matrix = rows.reshape(len(heads), like.numel()).to(torch.promote_types(like.dtype, torch.float32))
-        matrix = unscaled(matrix, scale)
+        matrix = unscaled(widened(rows.reshape(len(heads), like.numel())), scale)
         if measuring:
             self._measure_heads(matrix.detach())
             self._measure(("before",) if self._merge else ("before", "after"), matrix.detach().sum(0), rest, scale)

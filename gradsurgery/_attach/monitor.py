@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradsurgery._attach.context import Context
 from gradsurgery._attach.live import LiveRule
-from gradsurgery._attach.nonfinite import BackwardOrder, output_of, parameters_of
+from gradsurgery._attach.nonfinite import BackwardOrder, place_of_output, place_of_parameters
 from gradsurgery._attach.probes import Probe
 from gradsurgery._measure.gauges import Largest, Mean, Norm
 from gradsurgery._measure.histogram import Counts, Histogram
@@ -19,6 +19,7 @@ from gradsurgery._measure.parameters import Groups, Peak, PerParameter
 from gradsurgery._plan.index import Entry, ModelIndex, parameters_below
 from gradsurgery._plan.plan import Plan
 from gradsurgery._torch import shards
+from gradsurgery._torch.tensors import gradients_of
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Monitor:
         self._activations = {entry: Norm(meter) for entry in logged["activations"] if self.every_n_steps}
         self.order = BackwardOrder(plan.index)
         self.observers = {
-            entry: Probe(context, gauge, functools.partial(self.order.note, output_of(entry.name)))
+            entry: Probe(context, gauge, functools.partial(self.order.note, place_of_output(entry.name)))
             for entry, gauge in self._activations.items()
         }
         self._measured: list[Tensor] = []
@@ -86,7 +87,7 @@ class Monitor:
         if self._measured:  # By another optimizer in this step.
             known = set(map(id, self._measured))
             parameters = [one for one in parameters if id(one) not in known]
-        grads = [grad for one in parameters if (grad := one.grad) is not None]
+        grads = gradients_of(parameters)
         fresh = parameters if len(grads) == len(parameters) else [one for one in parameters if one.grad is not None]
         self._measured += fresh
         if self._peak is not None:
@@ -103,7 +104,7 @@ class Monitor:
     @torch.no_grad()
     def before_update(self, key: int, parameters: Sequence[Tensor], scale: Tensor | None) -> None:
         if self._context.setting.clips and self._sees_parameters:
-            self._clipped.add_parameters([one.grad for one in parameters if one.grad is not None], scale)
+            self._clipped.add_parameters(gradients_of(parameters), scale)
         if self._updated:
             watched = [one for one in parameters if id(one) in self._updated and not torch.nn.parameter.is_lazy(one)]
             self._before[key] = [(one, shards.local(one).clone()) for one in watched]
@@ -165,8 +166,8 @@ class Monitor:
         scale = self._loss_scale.value(sums)
         if self._context.setting.scaler is not None and (scale is None or scale >= 1):
             return  # The scaler skips this step. Below 1 it is no longer an overflow that a smaller scale would cure.
-        places = {parameters_of(name): norm for name, norm in reading.layers.items()}
-        places |= {output_of(one.name): gauge.value(sums) or 0 for one, gauge in self._activations.items()}
+        places = {place_of_parameters(name): norm for name, norm in reading.layers.items()}
+        places |= {place_of_output(one.name): gauge.value(sums) or 0 for one, gauge in self._activations.items()}
         bad = [place for place, norm in places.items() if not math.isfinite(norm)]
         if tags:
             self._context.warn("non-finite", self.order.complaint(reading.step, bad, tags))

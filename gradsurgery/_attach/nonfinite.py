@@ -10,11 +10,11 @@ from gradsurgery._plan.index import ModelIndex
 _MOST_PLACES = 3
 
 
-def parameters_of(layer: str) -> str:
+def place_of_parameters(layer: str) -> str:
     return "the model's own parameters" if layer == "." else f"the parameters of {layer!r}"
 
 
-def output_of(module: str) -> str:
+def place_of_output(module: str) -> str:
     return "the model's output" if module == "." else f"the output of {module!r}"
 
 
@@ -30,7 +30,7 @@ class BackwardOrder:
         if self._handles is None:
             self._handles = [
                 one.thing.register_post_accumulate_grad_hook(
-                    functools.partial(self.note, parameters_of((one.parent or one).name))
+                    functools.partial(self.note, place_of_parameters((one.parent or one).name))
                 )
                 for one in self._index.parameters
                 if one.thing.requires_grad and not nn.parameter.is_lazy(one.thing)

@@ -13,10 +13,7 @@ from gradsurgery._errors import Misfit, RuleError
 from gradsurgery._rules.base import GradientRule, UpdateRule
 from gradsurgery._rules.scale_update import ScaleUpdate
 from gradsurgery._torch import internals, norms, shards
-
-
-def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
-    return [grad for parameter in parameters if (grad := parameter.grad) is not None]
+from gradsurgery._torch.tensors import gradients_of
 
 
 def _owned(live: LiveRule, owned: set[int]) -> dict[str, Tensor]:
@@ -24,7 +21,7 @@ def _owned(live: LiveRule, owned: set[int]) -> dict[str, Tensor]:
 
 
 def _rescale(chosen: dict[str, Tensor], apply: Callable[[Tensor, Tensor], Tensor], scale: Tensor) -> None:
-    for grad in gradients_of(list(chosen.values())):
+    for grad in gradients_of(chosen.values()):
         apply(shards.local(grad), scale.to(grad.device).reshape(()))
 
 

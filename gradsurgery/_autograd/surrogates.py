@@ -11,6 +11,7 @@ from torch.autograd import Function
 
 from gradsurgery._autograd.cut import placeholder
 from gradsurgery._errors import Misfit
+from gradsurgery._torch.tensors import widened
 
 
 class _Slope(Function):
@@ -32,15 +33,11 @@ def _clip(grad: Tensor, x: Tensor, low: float, high: float) -> Tensor:
 
 
 def _fast_sigmoid(grad: Tensor, x: Tensor, slope: float) -> Tensor:
-    return grad / (1 + slope * _wide(x).abs()) ** 2
+    return grad / (1 + slope * widened(x).abs()) ** 2
 
 
 def _atan(grad: Tensor, x: Tensor, alpha: float) -> Tensor:
-    return grad * (alpha / 2) / (1 + (math.pi * alpha / 2 * _wide(x)) ** 2)
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return grad * (alpha / 2) / (1 + (math.pi * alpha / 2 * widened(x)) ** 2)
 
 
 def clip(x: Tensor, min: float = -1.0, max: float = 1.0) -> Tensor:
@@ -84,7 +81,7 @@ def rotation(source: Tensor, target: Tensor, dim: int | None = None) -> Tensor:
     dim = -1 if dim is None else dim
     if not -source.dim() <= dim < source.dim():
         raise Misfit(f"`rotation` has dim {dim}, but the tensor has {source.dim()} dimensions. Correct `args`.")
-    x, fixed, goal = _wide(source), _wide(source.detach()), _wide(target.detach())
+    x, fixed, goal = widened(source), widened(source.detach()), widened(target.detach())
     lengths = [vector.norm(dim=dim, keepdim=True) for vector in (fixed, goal)]
     start, end = fixed / lengths[0].clamp(min=1e-6), goal / lengths[1].clamp(min=1e-6)
     mirror = F.normalize(start + end, dim=dim, eps=1e-6)

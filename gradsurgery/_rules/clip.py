@@ -13,6 +13,7 @@ from gradsurgery._rules.fields import AnyCase, Integer, Number, Positive
 from gradsurgery._rules.percentile import add_and_find
 from gradsurgery._rules.schedule import VaryingPositive
 from gradsurgery._torch import internals, norms, shards
+from gradsurgery._torch.tensors import gradients_of, widened
 
 _LIMITS = ("norm", "value", "adaptive", "percentile")
 _SMALLEST_WEIGHT_NORM = 1e-3
@@ -90,7 +91,7 @@ class Clip(GradientRule):
         return (grad.to(torch.promote_types(grad.dtype, size.dtype)) * factor).to(grad.dtype)
 
     def change_parameters(self, parameters: Mapping[str, Tensor], run: Run) -> None:
-        grads = elements = [grad for parameter in parameters.values() if (grad := parameter.grad) is not None]
+        grads = elements = gradients_of(parameters.values())
         alike = norms.are_alike(grads)
         if not alike:
             grads = [_coalesced(parameter) for parameter in parameters.values()]
@@ -146,7 +147,7 @@ def _factor(size: Tensor, limit: float | Tensor) -> Tensor:
 def _bounds(grads: Sequence[Tensor], run: Run) -> Tensor:
     """The limit on the elements of each gradient: none for one that is not finite."""
     limit, peaks = float(run.number("value")), norms.peaks(grads)
-    peaks = peaks.to(torch.promote_types(peaks.dtype, torch.float32))
+    peaks = widened(peaks)
     broken, over = norms.over_shards(torch.stack([~peaks.isfinite(), peaks > limit], 1).int(), grads).bool().unbind(1)
     if run.measuring:
         _report(run, norms.joint_norm(grads), (over & ~broken).any())

@@ -16,6 +16,7 @@ from gradsurgery._rules.callers import CallingRule
 from gradsurgery._rules.fields import Decay, Keys, Name, NotNegative, SomeNames
 from gradsurgery._rules.references import Named, NoOptions, check_arguments, names_one_of, reference_to
 from gradsurgery._torch import norms
+from gradsurgery._torch.tensors import form_of
 
 
 class _BalanceOptions(Keys):
@@ -101,9 +102,9 @@ class Combine(CallingRule):
     def _own(self, matrix: Tensor) -> Tensor:
         merged = self.call_own(matrix)
         if not isinstance(merged, Tensor) or merged.shape != matrix.shape[1:]:
-            got = f"shape {tuple(merged.shape)}" if isinstance(merged, Tensor) else f"a {type(merged).__name__}"
             raise Misfit(
-                f"{self.callee} gave {got} for a matrix of shape {tuple(matrix.shape)}. Return one value per column."
+                f"{self.callee} gave {form_of(merged)} for a matrix of shape {tuple(matrix.shape)}. "
+                "Return one value per column."
             )
         return merged.to(matrix)
 

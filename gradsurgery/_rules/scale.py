@@ -13,6 +13,7 @@ from gradsurgery._rules.fields import Number
 from gradsurgery._rules.part import Part
 from gradsurgery._rules.schedule import Varying
 from gradsurgery._torch import internals, shards
+from gradsurgery._torch.tensors import gradients_of, widened
 
 # Optimizers that divide by the gradient's own size, or take only its sign.
 _CANCELLING = re.compile(r"adam|adagrad|adafactor|rmsprop|rprop|muon|^lion|lamb$", re.IGNORECASE)
@@ -22,7 +23,7 @@ def times(grad: Tensor, factor: float | Tensor) -> Tensor:
     """A factor of 0 gives zeros, even for an infinite gradient."""
     if isinstance(factor, Tensor):
         # Widened first: cast to half precision, a small factor would become 0.
-        product = grad.to(torch.promote_types(grad.dtype, torch.float32)) * factor
+        product = widened(grad) * factor
         return torch.where(factor == 0, 0, product).to(grad.dtype)
     if factor == 0:
         return torch.zeros_like(grad)
@@ -95,7 +96,7 @@ class Scale(GradientRule):
 
     def change_parameters(self, parameters: Mapping[str, Tensor], run: Run) -> None:
         factor = run.number("factor")
-        grads = [parameter.grad for parameter in parameters.values() if parameter.grad is not None]
+        grads = gradients_of(parameters.values())
         if self.slice is not None:
             for grad in grads:
                 self.slice.change_in_place(grad, lambda part: times(part, factor))

@@ -19,6 +19,7 @@ from gradsurgery._rules.references import (
     names_one_of,
     reference_to,
 )
+from gradsurgery._torch.tensors import form_of
 
 _NARROWINGS = ("exclude", "type", "pick", "method", "op")
 
@@ -139,8 +140,9 @@ class Transfer(CallingRule):
         # A copy, in case it works in place, as `nn.ReLU(inplace=True)` does: the model still uses the source.
         path = self.call_own(source.clone())
         if not isinstance(path, Tensor) or path.shape != source.shape:
-            got = f"shape {tuple(path.shape)}" if isinstance(path, Tensor) else f"a {type(path).__name__}"
-            raise Misfit(f"{self.callee} gave {got} for a source of shape {tuple(source.shape)}. Keep the shape.")
+            raise Misfit(
+                f"{self.callee} gave {form_of(path)} for a source of shape {tuple(source.shape)}. Keep the shape."
+            )
         if not path.requires_grad:
             raise Misfit(f"the result of {self.callee} has no gradient. Use differentiable torch ops on the source.")
         return path

@@ -14,6 +14,7 @@ from gradsurgery._rules.callers import CallingRule
 from gradsurgery._rules.fields import Decay, Integer, Keys, NotNegative, Number
 from gradsurgery._rules.references import Named, NoOptions, check_arguments, names_one_of, reference_to
 from gradsurgery._torch import norms, shards
+from gradsurgery._torch.tensors import form_of, widened
 
 
 class TransformContext:
@@ -48,13 +49,13 @@ def centralize(grad: Tensor, context: TransformContext) -> Tensor:
 def normalize(grad: Tensor, context: TransformContext) -> Tensor:
     # Over the largest element first: the squares of a vanishing or exploding gradient would leave the dtype's range.
     peak = norms.peaks([grad.detach()])[0]
-    near_one = grad.to(torch.promote_types(grad.dtype, torch.float32)) / torch.where(peak > 0, peak, 1)
+    near_one = widened(grad) / torch.where(peak > 0, peak, 1)
     return near_one / norms.norm(near_one).clamp(min=1)
 
 
 def grokfast(grad: Tensor, context: TransformContext, alpha: float = 0.98, gain: float = 2.0) -> Tensor:
     """Of Lee et al., "Grokfast: Accelerated Grokking by Amplifying Slow Gradients"."""
-    wide = grad.detach().to(torch.promote_types(grad.dtype, torch.float32))  # In bf16 the average would stall.
+    wide = widened(grad.detach())  # In bf16 the average would stall.
     average = context.state.get("average")
     if average is not None and average.shape != grad.shape:
         raise Misfit(
@@ -148,10 +149,9 @@ class Transform(CallingRule, GradientRule):
         # A copy, which the function may change in place or keep in its state.
         changed = self.call_own(grad.clone(), context)
         if not isinstance(changed, Tensor) or changed.shape != grad.shape:
-            got = f"shape {tuple(changed.shape)}" if isinstance(changed, Tensor) else f"a {type(changed).__name__}"
             raise Misfit(
-                f"{self.callee} gave {got} for the gradient of {context.name!r}, whose shape is {tuple(grad.shape)}. "
-                "Return a tensor of that shape."
+                f"{self.callee} gave {form_of(changed)} for the gradient of {context.name!r}, whose shape is "
+                f"{tuple(grad.shape)}. Return a tensor of that shape."
             )
         # Autograd may adopt this tensor as a `.grad` and add to it, so it must not be one that the state holds.
         return (changed if grad.is_sparse else changed.to_dense()).to(grad.device, grad.dtype, copy=True)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gradsurgery._torch import internals, shards
+from gradsurgery._torch.tensors import HALF
 
-_HALF = (torch.float16, torch.bfloat16)
 _SMALLEST = 1e-15  # Below this norm, squares that matter may have underflowed in float32.
 _KIND = operator.attrgetter("__class__", "layout", "device", "dtype")
 
@@ -33,7 +33,7 @@ def norm(tensor: Tensor) -> Tensor:
 def norm_across(tensor: Tensor, dims: Sequence[int] | None) -> Tensor:
     """Of a dense tensor. With `dims`, the result broadcasts against it."""
     measure = functools.partial(torch.linalg.vector_norm, tensor, dim=dims, keepdim=dims is not None)
-    size = measure(dtype=torch.float32 if tensor.dtype in _HALF else None)
+    size = measure(dtype=torch.float32 if tensor.dtype in HALF else None)
     if _needs_double(size):
         return measure(dtype=torch.promote_types(tensor.dtype, torch.float64)).to(size.dtype)
     return size
@@ -93,7 +93,7 @@ def widest(device: torch.device) -> torch.dtype:
 
 
 def _batched_norms(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack(list(internals.foreach_norm(tensors, torch.float32 if tensors[0].dtype in _HALF else None)))
+    return torch.stack(list(internals.foreach_norm(tensors, torch.float32 if tensors[0].dtype in HALF else None)))
 
 
 def _group_norms(tensors: Sequence[Tensor]) -> Tensor:

@@ -11,6 +11,7 @@ from gradsurgery._autograd.saved.bits import pack_mask, pack_positive, unpack_ma
 from gradsurgery._autograd.saved.quantize import GROUP_SIZE, quantize
 from gradsurgery._errors import Misfit
 from gradsurgery._torch.internals import version
+from gradsurgery._torch.tensors import form_of
 
 TINY = GROUP_SIZE  # Fewer elements do not fill a group, and are not worth the fixed cost of packing.
 _GLANCE = 64
@@ -195,10 +196,9 @@ class UsersOwn(Codec):
 
     def _check(self, result: Any, shape: torch.Size) -> Tensor:
         if not isinstance(result, Tensor) or result.shape != shape:
-            got = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
             raise Misfit(
-                f"{self.name} gave {got} for a saved tensor of shape {tuple(shape)}. Return a tensor of the same "
-                "shape. To store another form, write a class with `pack` and `unpack`."
+                f"{self.name} gave {form_of(result)} for a saved tensor of shape {tuple(shape)}. Return a tensor "
+                "of the same shape. To store another form, write a class with `pack` and `unpack`."
             )
         return result
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gradsurgery._autograd.cut import OTHER_VALUES
 from gradsurgery._torch import internals
 from gradsurgery._torch.internals import Node
+from gradsurgery._torch.tensors import HALF
 
 # Nodes whose result has the same values as their input. Autocast and `reshape` make such copies.
 _SAME_VALUES = re.compile(
@@ -18,7 +19,6 @@ _SAME_VALUES = re.compile(
     r"|Slice|Select|Split(WithSizes)?|Unbind|(Eager)?Cut)Backward\d?$"
 )
 _SAME_ORDER = re.compile(r"(ToCopy|Clone|(Unsafe)?View|ReshapeAlias|(Uns|S)queeze|Alias|(Eager)?Cut)Backward\d?$")
-_HALF = (torch.bfloat16, torch.float16)
 _GLANCE = 16
 
 
@@ -54,7 +54,7 @@ def in_shape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor | None:
 
 def is_copy(copy: Tensor, original: Tensor) -> bool:
     """Whether autocast or `reshape` made `copy`. Without a history only the values can tell, so this is rare."""
-    is_cast = copy.dtype in _HALF and copy.dtype is not original.dtype
+    is_cast = copy.dtype in HALF and copy.dtype is not original.dtype
     if not (is_cast or (copy.dtype is original.dtype and not original.is_contiguous())):
         return False
     with torch.no_grad(), internals.unseen_by_modes():
@@ -79,7 +79,7 @@ class Weights:
             return True
         if tensor.requires_grad:
             return any(isinstance(getattr(node, "variable", None), nn.Parameter) for node, _ in lineage(tensor))
-        return base.dtype in _HALF and self._counted().has_cast(base)
+        return base.dtype in HALF and self._counted().has_cast(base)
 
     def share_memory_with(self, tensor: Tensor) -> bool:
         """Finds buffers and detached parameters. Slower, since a forward may assign a new buffer at any time."""
