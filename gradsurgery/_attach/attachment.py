@@ -5,13 +5,12 @@ from types import TracebackType
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from gradsurgery._attach.context import Setting
-from gradsurgery._attach.fitness import hider_of_gradients, needs_every_gradient
 from gradsurgery._attach.optimizers import innermost
 from gradsurgery._attach.patches import Patches, StandIn
+from gradsurgery._attach.strategies import ddp_wrappers, hider_of_gradients, needs_every_gradient
 from gradsurgery._attach.surgery import Surgery
 from gradsurgery._errors import RuleError
 from gradsurgery._measure.ranks import Ranks
@@ -125,7 +124,7 @@ def attach(
     ):
         raise RuleError(f"`total_steps` must be a positive count of steps, not {total_steps!r}.")
     index = ModelIndex(model)
-    groups = [one.process_group for one in model.modules() if isinstance(one, DistributedDataParallel)]
+    groups = [one.process_group for one in ddp_wrappers(model)]
     setting = Setting(
         has_clock=bool(optimizers),
         total_steps=total_steps,

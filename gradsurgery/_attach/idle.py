@@ -7,7 +7,7 @@ import torch
 from gradsurgery._attach.context import Context
 from gradsurgery._attach.live import LiveRule, LiveSite, Progress
 from gradsurgery._errors import listed
-from gradsurgery._plan.plan import is_callable
+from gradsurgery._plan.structure import is_callable
 from gradsurgery._rules.replace_saved import ReplaceSaved
 
 PATIENCE = 50  # Active steps.

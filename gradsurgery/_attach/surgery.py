@@ -8,11 +8,12 @@ from torch import Tensor
 
 from gradsurgery._attach.context import Context, Setting
 from gradsurgery._attach.cut_off import CutOff
-from gradsurgery._attach.fitness import check_edit, check_fitness
+from gradsurgery._attach.edit_checks import check_edit
+from gradsurgery._attach.fitness import check_fitness
 from gradsurgery._attach.idle import PATIENCE, warn_of_idle
+from gradsurgery._attach.layers.saving import Budget
 from gradsurgery._attach.live import LiveRule, Progress
 from gradsurgery._attach.monitor import Monitor, Reading
-from gradsurgery._attach.saving import Budget
 from gradsurgery._attach.stepper import Stepper
 from gradsurgery._attach.wiring import Wiring
 from gradsurgery._autograd.saved.saver import Saver

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from gradsurgery._attach import observe
+from gradsurgery._attach.layers import observe
 from gradsurgery._autograd import traced_aliases
 from gradsurgery._torch import internals
 
-_LAYERS = tuple(
+_PACKAGES = tuple(
     f"gradsurgery.{name}" for name in ("_attach", "_autograd", "_errors", "_measure", "_plan", "_rules", "_torch")
 )
 
@@ -26,7 +26,7 @@ def prepare() -> None:
     """
     torch.compiler.allow_in_graph([traced_aliases.link, traced_aliases.write_back, observe.watch_in_graph])
     for name, module in list(sys.modules.items()):
-        if name.startswith(_LAYERS):
+        if name.startswith(_PACKAGES):
             for member in vars(module).values():
                 for code in _code_in(member, name):
                     internals.compile_only_inline(code)

@@ -10,26 +10,28 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from gradsurgery._attach import ops, tracing
+from gradsurgery._attach import tracing
 from gradsurgery._attach.context import Context
 from gradsurgery._attach.cut_off import CutOff
-from gradsurgery._attach.gradients import InputRules, OutputRules
-from gradsurgery._attach.heads import Heads
+from gradsurgery._attach.layers import ops
+from gradsurgery._attach.layers.functions import Replacement
+from gradsurgery._attach.layers.gradients import InputRules, OutputRules
+from gradsurgery._attach.layers.heads import Heads
+from gradsurgery._attach.layers.observe import Observe
+from gradsurgery._attach.layers.regions import RegionGuard
+from gradsurgery._attach.layers.saving import Budget, SavedScope, SiteClaimant
+from gradsurgery._attach.layers.shortcuts import shortened
+from gradsurgery._attach.layers.transfer_pairs import PairTransfer
+from gradsurgery._attach.layers.transfers import ModuleTransfer
 from gradsurgery._attach.live import LiveRule, LiveSite
-from gradsurgery._attach.observe import Observe
 from gradsurgery._attach.patches import Patches
 from gradsurgery._attach.probes import Probe
-from gradsurgery._attach.regions import RegionGuard
-from gradsurgery._attach.saving import Budget, SavedScope, SiteClaimant
-from gradsurgery._attach.shortcuts import shortened
-from gradsurgery._attach.swaps import Swap
 from gradsurgery._attach.taps import Call, Layer, Tap
-from gradsurgery._attach.transfers import ModuleTransfer, PairTransfer
 from gradsurgery._autograd.arguments import Args, Kwargs
 from gradsurgery._autograd.saved.saver import Saver
 from gradsurgery._plan.bulk import in_bulk
 from gradsurgery._plan.index import Entry, ModelIndex
-from gradsurgery._plan.plan import is_callable
+from gradsurgery._plan.structure import called_below
 from gradsurgery._rules.base import GradientRule
 from gradsurgery._rules.combine import Combine
 from gradsurgery._rules.replace_saved import ReplaceSaved
@@ -156,7 +158,7 @@ class Wiring:
             elif isinstance(rule, Transfer):
                 self._place(at, Stage.TRANSFER, ModuleTransfer(at, self._cut_off))
             else:
-                self._place(at, Stage.FUNCTION, Swap(at, self._cut_off))
+                self._place(at, Stage.FUNCTION, Replacement(at, self._cut_off))
         if isinstance(rule, Transfer) and live.partners:
             source, target = live.partners
             pair = PairTransfer(source, target, self._cut_off)
@@ -168,7 +170,7 @@ class Wiring:
             )
             self._place(target, Stage.TARGET, pair.target_layer)
         if isinstance(rule, ReplaceSaved) and rule.site == "output":
-            for entry in [self._index.root, *_outermost_callables(self._index.root)]:
+            for entry in [self._index.root, *called_below(self._index.root)]:
                 wanted = self._at(entry)
                 wanted.claimants = wanted.claimants or []
 
@@ -230,9 +232,3 @@ class Wiring:
             self._context.aliases.check_forward(output)
             self._saver.leave_idle_tail()
         return output
-
-
-def _outermost_callables(entry: Entry) -> list[Entry]:
-    """The modules that a training step can call without going through another one."""
-    children = [child for child in entry.children.values() if child.is_module]
-    return [one for child in children for one in ([child] if is_callable(child.thing) else _outermost_callables(child))]

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradsurgery._autograd.containers import Found, Steps, picked, picked_in_any, replaced
+from gradsurgery._autograd.containers import Found
+from gradsurgery._autograd.picks import Steps, picked, picked_in_any
+from gradsurgery._autograd.rebuild import replaced
 from gradsurgery._errors import Misfit, suggest
 
 Args = tuple[Any, ...]

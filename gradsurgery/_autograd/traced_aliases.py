@@ -35,11 +35,7 @@ class _Member:
         self.catch_up()
 
     def catch_up(self) -> None:
-        self.node, self.output, self.version = (
-            self.tensor.grad_fn,
-            self.tensor.output_nr,
-            version(self.tensor),
-        )
+        self.node, self.output, self.version = self.tensor.grad_fn, self.tensor.output_nr, version(self.tensor)
 
 
 def link(old: Tensor, new: Tensor, label: str) -> None:

@@ -9,8 +9,9 @@ from gradsurgery._cli.models import model_from
 from gradsurgery._cli.starter import starter
 from gradsurgery._plan.describe import counted, explain
 from gradsurgery._plan.index import Entry, ModelIndex, parameters_below
-from gradsurgery._plan.plan import check_without_model, is_callable
+from gradsurgery._plan.plan import check_without_model
 from gradsurgery._plan.select import Selector
+from gradsurgery._plan.structure import is_callable
 from gradsurgery._spec.document import Document
 from gradsurgery._spec.load import RuleFile, load
 from gradsurgery._spec.schema import json_schema

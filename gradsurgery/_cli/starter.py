@@ -5,7 +5,7 @@ import re
 
 from gradsurgery._plan.index import Entry, ModelIndex
 from gradsurgery._plan.patterns import pattern_for
-from gradsurgery._plan.plan import first_level_with_several, is_callable
+from gradsurgery._plan.structure import first_level_with_several, outermost_called
 
 _MOST_LISTED = 20
 
@@ -22,7 +22,7 @@ def starter(index: ModelIndex, model: str) -> str:
         *([f"#   and {len(parts) - _MOST_LISTED} more"] if len(parts) > _MOST_LISTED else []),
         "version: 1",
     ]
-    called = [one for part in parts for one in _outermost_called(part)] or _outermost_called(index.root)
+    called = [one for part in parts for one in outermost_called(part)] or outermost_called(index.root)
     rules = (_on_calls(called) if called else []) + (_on_parameters(parts) if index.parameters else [])
     lines += ["", "rules:" if rules else "rules: {}", *rules]
     lines += ["", "log:"]
@@ -75,13 +75,6 @@ def _on_parameters(parts: list[Entry]) -> list[str]:
 
 def _rule(name: str, comment: str, **keys: str) -> list[str]:
     return [f"  # {comment}", f"  {name}:", "    enabled: false", *(f"    {key}: {keys[key]}" for key in keys)]
-
-
-def _outermost_called(entry: Entry) -> list[Entry]:
-    """A ModuleList is never called, so its members stand for it."""
-    if is_callable(entry.thing):
-        return [entry]
-    return [one for child in entry.children.values() if child.is_module for one in _outermost_called(child)]
 
 
 def _quoted(entry: Entry) -> str:

@@ -9,15 +9,16 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradsurgery._attach.fitness import has_static_graph
 from gradsurgery._attach.patches import Patches, StandIn
+from gradsurgery._attach.strategies import has_static_graph
 from gradsurgery._attach.surgery import Surgery
 from gradsurgery._errors import RuleError
 from gradsurgery._lightning import internals
 from gradsurgery._lightning.editors import Fixed, Replayed, Watched
 from gradsurgery._lightning.evaluation import attach_for_evaluation, memory_in
 from gradsurgery._lightning.fit import Fit
-from gradsurgery._lightning.memory import Memory, Past
+from gradsurgery._lightning.memory import Memory
+from gradsurgery._lightning.past import Past
 from gradsurgery._lightning.setting import callbacks_of, is_a, ranks_of, wrapped_model
 from gradsurgery._lightning.steps import Steps, Trial
 from gradsurgery._spec.history import History, read_history

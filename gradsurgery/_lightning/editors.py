@@ -6,7 +6,7 @@ import importlib
 import os
 from typing import Any
 
-from gradsurgery._attach.fitness import check_static_graph
+from gradsurgery._attach.edit_checks import check_static_graph
 from gradsurgery._attach.surgery import Prepared, Surgery
 from gradsurgery._errors import RuleError
 from gradsurgery._lightning.watch import FileWatch

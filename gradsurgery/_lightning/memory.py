@@ -1,17 +1,8 @@
-"""What outlasts a fit: the callback's state in checkpoints, and what later evaluation goes by."""
+"""What outlasts a fit, and its form in a checkpoint."""
 
-import contextlib
-import dataclasses
-import os
-import tempfile
-import uuid
 import warnings
-import weakref
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from gradsurgery._errors import Misfit, RuleError, SurgeryWarning
 from gradsurgery._lightning.states import States, storable
@@ -68,35 +59,3 @@ class Memory:
                 "`checkpoint['callbacks']['GradSurgery']` to go on without the rules' states and history."
             )
         return cls(**{key: state[key] for key in _KINDS})
-
-
-class Past:
-    """What a callback has seen so far. Under `ddp_spawn` a copy of it does the work, so this comes back in a file."""
-
-    def __init__(self) -> None:
-        self.fit: Memory | None = None
-        self.weights: Memory | None = None  # Of the fit or the checkpoint that the model's weights last came from.
-        self._owner = os.getpid()
-        self._path = Path(tempfile.gettempdir(), f"gradsurgery-{uuid.uuid4().hex}.pt")
-        weakref.finalize(self, _discard, self._path, self._owner)
-
-    def hand_back(self) -> None:
-        if os.getpid() == self._owner:
-            return
-        # A later spawned fit starts at step 0, so it needs no states.
-        both = [one and dataclasses.replace(one, states={}).as_state() for one in (self.fit, self.weights)]
-        self._path.touch(mode=0o600)
-        torch.save(both, self._path)
-
-    def collect(self) -> "Past":
-        if self._path.exists():
-            both = torch.load(self._path, weights_only=True)
-            self.fit, self.weights = (one and Memory.from_state(one) for one in both)
-            _discard(self._path, self._owner)
-        return self
-
-
-def _discard(path: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        with contextlib.suppress(OSError):
-            path.unlink()

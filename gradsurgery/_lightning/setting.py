@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from gradsurgery._attach.context import Setting
-from gradsurgery._attach.fitness import hider_of_gradients, needs_every_gradient
+from gradsurgery._attach.strategies import hider_of_gradients, needs_every_gradient
 from gradsurgery._measure.ranks import Ranks
 
 

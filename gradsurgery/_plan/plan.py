@@ -1,7 +1,6 @@
 """Matches a Spec against a model."""
 
 import contextlib
-import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -14,6 +13,7 @@ from gradsurgery._plan.index import Entry, ModelIndex, once_each, parameters_bel
 from gradsurgery._plan.patterns import matches
 from gradsurgery._plan.select import Selector, is_well_formed
 from gradsurgery._plan.sites import Site, SiteMaker
+from gradsurgery._plan.structure import first_level_with_several, is_callable
 from gradsurgery._rules.base import Place, Rule
 from gradsurgery._spec.document import Document, Path
 from gradsurgery._spec.load import Spec
@@ -138,12 +138,6 @@ def _in_listed_order(sites: list[Site], place: Place, index: ModelIndex) -> list
     return sorted(sites, key=lambda site: ranks[id(site.module)])
 
 
-def is_callable(module: nn.Module) -> bool:
-    """A ModuleList and its like only hold other modules."""
-    forward = getattr(module, "forward", None)  # A scripted one has none at all, and a tap may stand in for it.
-    return forward is not None and getattr(inspect.unwrap(forward), "__func__", None) is not nn.Module.forward
-
-
 def _compounding(planned: PlannedRule, index: ModelIndex) -> Iterator[Misfit]:
     if planned.rule.counts_nested_once:
         return
@@ -171,13 +165,3 @@ def _unfit_modules(planned: PlannedRule) -> Iterator[Misfit]:
     for site in planned.sites:
         for misfit in planned.rule.check_module(site.module):
             yield Misfit(f"{site.name!r} {misfit}", *misfit.path)
-
-
-def first_level_with_several(index: ModelIndex) -> list[Entry]:
-    level = [index.root]
-    while True:
-        children = (child for entry in level for child in entry.children.values() if child.is_module)
-        below = once_each(child for child in children if parameters_below([child]))
-        if len(below) != 1:
-            return below or level
-        level = below

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from gradsurgery._autograd.arguments import Signature
-from gradsurgery._autograd.containers import Steps
+from gradsurgery._autograd.picks import Steps
 from gradsurgery._errors import Misfit, suggest
 from gradsurgery._plan.index import Entry
 from gradsurgery._rules.base import Place

@@ -7,7 +7,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gradsurgery._autograd.saved.codecs import BFloat16, Codec, Float16, Integers, UsersOwn
+from gradsurgery._autograd.saved.codecs import BFloat16, Codec, Float16, Integers
+from gradsurgery._autograd.saved.users_own import UsersOwn
 from gradsurgery._errors import Misfit
 from gradsurgery._rules.callers import CallingRule
 from gradsurgery._rules.references import Named, NoOptions, check_arguments, names_one_of, reference_to

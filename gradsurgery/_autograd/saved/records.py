@@ -8,10 +8,10 @@ from collections.abc import Hashable, Iterable
 
 from torch import Tensor
 
-from gradsurgery._autograd.saved.codecs import Payload
 from gradsurgery._autograd.saved.geometry import ByFootprint, Footprint
 from gradsurgery._autograd.saved.holders import Claim, Holder
 from gradsurgery._autograd.saved.pieces import Piece
+from gradsurgery._autograd.saved.users_own import Payload
 from gradsurgery._torch import internals
 
 

@@ -1,45 +1,20 @@
-"""Picks tensors from the inputs or outputs of a call, and passes on others in their place."""
+"""Passes on other tensors in place of a call's inputs or outputs."""
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from gradsurgery._attach.live import LiveSite
 from gradsurgery._attach.taps import Call
 from gradsurgery._autograd import containers, traced_aliases
 from gradsurgery._autograd.aliases import AliasWatch
 from gradsurgery._autograd.arguments import Args, Kwargs, with_arguments
-from gradsurgery._autograd.containers import Found, Path, Steps
-from gradsurgery._errors import Misfit
+from gradsurgery._autograd.containers import Found, Path
+from gradsurgery._autograd.rebuild import refill, replaced
 from gradsurgery._torch import internals
 
 Swap = tuple[Path, Tensor, Tensor, bool]  # Where, the old tensor, the new one, and whether they share memory.
 Passed = list[tuple[Any, dict[Any, Any]]]  # Each mutable container in a call's arguments, with what it held before.
-_EVERYTHING: tuple[Steps, ...] = ((),)
-
-
-def picked_inputs(at: LiveSite, args: Args, kwargs: Kwargs, picks: tuple[Steps, ...] | None) -> Found:
-    if picks is None and not kwargs and len(args) == 1 and type(args[0]) is Tensor:
-        return [((0,), args[0])] if containers.is_floating(args[0]) else []
-    return _picked(at, lambda steps: at.site.signature.picked(args, kwargs, steps), picks)
-
-
-def picked_outputs(at: LiveSite, output: Any) -> Found:
-    if at.site.picks is None and type(output) is Tensor:
-        return [((), output)] if containers.is_floating(output) else []
-    return _picked(at, lambda steps: containers.picked(output, steps), at.site.picks)
-
-
-def _picked(at: LiveSite, find: Callable[[Steps], Found], picks: tuple[Steps, ...] | None) -> Found:
-    try:
-        return list({path: tensor for steps in picks or _EVERYTHING for path, tensor in find(steps)}.items())
-    except Misfit as misfit:
-        if not torch.is_grad_enabled() and not at.live.rule.changes_values:
-            return []
-        raise at.error(misfit) from None
 
 
 def link(aliases: AliasWatch, old: Tensor, new: Tensor, label: str) -> None:
@@ -82,7 +57,7 @@ def output_with(output: Any, changes: Found, passed: Passed) -> Any:
     """The output with other tensors in it. A container that the call was given to write to stays the caller's own."""
     if not changes:
         return output
-    return containers.replaced(output, changes, keep=[one for one, before in passed if _was_edited(one, before)])
+    return replaced(output, changes, keep=[one for one, before in passed if _was_edited(one, before)])
 
 
 def _was_edited(container: Any, before: dict[Any, Any]) -> bool:
@@ -99,10 +74,8 @@ def _pass_back_edits(edited: list[tuple[Any, Any]], pairs: list[tuple[Any, Any]]
     """The call appended to a list or wrote to a dict, of which it got a copy, and may have returned that copy."""
     for original, copy in edited:
         items = containers.contents(copy).items()
-        containers.refill(
-            original, {key: next((old for old, new in pairs if new is item), item) for key, item in items}
-        )
+        refill(original, {key: next((old for old, new in pairs if new is item), item) for key, item in items})
     returned = [
         (path, original) for path, one in containers.mutables_in(output) for original, copy in edited if one is copy
     ]
-    return containers.replaced(output, returned) if returned else output
+    return replaced(output, returned) if returned else output

@@ -10,16 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsurgery._attach.layers.passing import Passed, Swap, call_with, output_with, passed_containers
+from gradsurgery._attach.layers.picking import picked_inputs, picked_outputs
 from gradsurgery._attach.live import LiveRule, LiveSite, Progress
-from gradsurgery._attach.sides import (
-    Passed,
-    Swap,
-    call_with,
-    output_with,
-    passed_containers,
-    picked_inputs,
-    picked_outputs,
-)
 from gradsurgery._attach.taps import Call
 from gradsurgery._autograd.arguments import Args, Kwargs
 from gradsurgery._autograd.cut import Fan, share_attributes

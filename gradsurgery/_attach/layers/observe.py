@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from gradsurgery._attach.context import Context
+from gradsurgery._attach.layers.passing import output_with, passed_containers
 from gradsurgery._attach.probes import Probe, send_to_probe
-from gradsurgery._attach.sides import output_with, passed_containers
 from gradsurgery._attach.taps import Call
 from gradsurgery._autograd import containers
 from gradsurgery._autograd.arguments import Args, Kwargs

@@ -18,7 +18,7 @@ from gradsurgery._rules.function import SwapFunction
 from gradsurgery._torch import internals
 
 
-class Swap:
+class Replacement:
     def __init__(self, at: LiveSite, cut_off: CutOff) -> None:
         assert isinstance(at.live.rule, SwapFunction)
         self._at, self._rule, self._cut_off = at, at.live.rule, cut_off

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from gradsurgery._attach.layers.picking import picked_inputs, picked_outputs
 from gradsurgery._attach.live import LiveSite, Progress
-from gradsurgery._attach.sides import picked_inputs, picked_outputs
 from gradsurgery._attach.taps import Call
 from gradsurgery._autograd import containers
 from gradsurgery._autograd.arguments import Args, Kwargs

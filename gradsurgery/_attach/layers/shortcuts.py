@@ -10,11 +10,11 @@ from typing import Any, TypeGuard
 from torch import Tensor, float32, strided
 from torch.compiler import is_dynamo_compiling
 
-from gradsurgery._attach.gradients import Backward, InputRules, OutputRules
+from gradsurgery._attach.layers.gradients import Backward, InputRules, OutputRules
+from gradsurgery._attach.layers.passing import written_back
+from gradsurgery._attach.layers.transfers import ModuleTransfer, Source
 from gradsurgery._attach.live import Progress
-from gradsurgery._attach.sides import written_back
 from gradsurgery._attach.taps import Call, Layer
-from gradsurgery._attach.transfers import ModuleTransfer, Source
 from gradsurgery._autograd.arguments import Args, Kwargs
 from gradsurgery._autograd.cut import eager_cut, graft, history_of, take_over
 from gradsurgery._rules.scale import Scale, as_float32

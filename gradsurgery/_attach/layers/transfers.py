@@ -1,6 +1,5 @@
-"""The layers of `transfer`: one captures the source, and one grafts the target onto it."""
+"""`transfer`: captures a source, and grafts the target onto it."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,18 +8,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from gradsurgery._attach.cut_off import CutOff
+from gradsurgery._attach.layers.passing import Passed, Swap, link, output_with, passed_containers
+from gradsurgery._attach.layers.picking import picked_inputs, picked_outputs
 from gradsurgery._attach.live import LiveSite, Progress
 from gradsurgery._attach.probes import Probe
-from gradsurgery._attach.sides import (
-    Passed,
-    Swap,
-    call_with,
-    link,
-    output_with,
-    passed_containers,
-    picked_inputs,
-    picked_outputs,
-)
 from gradsurgery._attach.taps import Call
 from gradsurgery._autograd.arguments import Args, Kwargs
 from gradsurgery._autograd.containers import Found
@@ -29,7 +20,7 @@ from gradsurgery._errors import Misfit
 from gradsurgery._rules.transfer import Transfer
 from gradsurgery._torch import internals
 
-_ACROSS_REENTRANT = (
+ACROSS_REENTRANT = (
     "its source ran under `no_grad`, or source and target lie on two sides of a reentrant checkpoint, so there "
     "is no graph to send the gradient along. Run the source with gradients, and pass `use_reentrant=False`."
 )
@@ -71,7 +62,7 @@ class Grafter:
         at, tensor = self.at, source.tensor
         target = self._one(at, found, "target")
         if tensor is None:
-            raise at.error(_ACROSS_REENTRANT)
+            raise at.error(ACROSS_REENTRANT)
         if tensor.shape != target.shape:
             raise at.error(
                 f"the source has shape {tuple(tensor.shape)} and the target {tuple(target.shape)}, but the shapes "
@@ -139,85 +130,3 @@ class ModuleTransfer(Grafter):
             return call(args, kwargs)
         source = self.capture(self.at, picked_inputs(self.at, args, kwargs, None))
         return self.grafted(lambda: source, call, args, kwargs)
-
-
-class PairTransfer(Grafter):
-    """Pairs each call of the target with the latest call of the source in that forward."""
-
-    def __init__(self, source: LiveSite, target: LiveSite, cut_off: CutOff) -> None:
-        super().__init__(target, cut_off)
-        self._source = source
-        self.in_model_call = False
-        # Two places, so that a new call of the model can drop its last source without first reading it.
-        self._from_model_call: Source | None = None
-        self._from_elsewhere: Source | None = None
-
-    def forget_last_model_call(self) -> None:
-        self._from_model_call = None
-
-    def forget(self) -> None:
-        self._from_model_call = self._from_elsewhere = None
-
-    def on_gradient(self) -> None:
-        super().on_gradient()
-        self._source.reach(Progress.ACTED)
-        internals.after_this_backward(self.forget)
-
-    def source_layer(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        at = self._source
-        if at.site.side == "input":
-            self._put(lambda: picked_inputs(at, args, kwargs, at.site.picks))
-            return call(args, kwargs)
-        output = call(args, kwargs)
-        self._put(lambda: picked_outputs(at, output))
-        return output
-
-    def target_layer(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        at = self.at
-        if not torch.is_grad_enabled():
-            return call(args, kwargs)
-        if at.site.side == "input":
-            swaps = self.swaps(self._take(), picked_inputs(at, args, kwargs, at.site.picks))
-            return call_with(self.aliases, call, args, kwargs, swaps) if swaps else call(args, kwargs)
-        return self.grafted(self._take, call, args, kwargs)
-
-    def _put(self, find: Callable[[], Found]) -> None:
-        source = Source(None)
-        if torch.is_grad_enabled():
-            at = self._source
-            at.reach(Progress.READY)
-            source = self.capture(at, find())
-            if not is_compiling():
-                regions = tuple(id(region.owner) for region in internals.open_regions())
-                source = Source(source.tensor, source.version, internals.backward_id(), regions)
-        self._from_model_call, self._from_elsewhere = (source, None) if self.in_model_call else (None, source)
-
-    def _take(self) -> Source:
-        source = self._from_model_call if self._from_model_call is not None else self._from_elsewhere
-        if not is_compiling() and source is not None and source.backward != internals.backward_id():
-            source = None
-        if source is None:
-            if not is_compiling() and internals.backward_id() != internals.NO_BACKWARD:
-                raise self.at.error(_ACROSS_REENTRANT)
-            raise self.at.error(
-                f"the target ran, but its source, {self._source.site}, has not run before it in this forward. "
-                "Name a source that is computed first."
-            )
-        for region in () if is_compiling() else internals.open_regions():
-            if id(region.owner) not in source.regions and not region.reentrant:
-                region.around_recomputation(functools.partial(self._with_source, source))
-        return source
-
-    def _with_source(self, source: Source, recompute: Callable[..., Any]) -> Callable[..., Any]:
-        """A region with the target inside and the source outside needs that source again."""
-
-        def run(*args: Any) -> Any:
-            kept = self._from_model_call, self._from_elsewhere
-            again = Source(source.tensor, source.version, internals.backward_id())
-            self._from_model_call, self._from_elsewhere = again, None
-            try:
-                return recompute(*args)
-            finally:
-                self._from_model_call, self._from_elsewhere = kept
-
-        return run

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from gradsurgery._attach.layers.op_calls import OpCall
 from gradsurgery._attach.live import LiveSite
-from gradsurgery._attach.op_calls import OpCall
 from gradsurgery._attach.taps import Call, Layer
 from gradsurgery._autograd.arguments import Args, Kwargs
 from gradsurgery._torch import internals

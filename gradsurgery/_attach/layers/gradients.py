@@ -9,18 +9,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from gradsurgery._attach.context import Context
+from gradsurgery._attach.layers.passing import Passed, Swap, call_with, link, output_with, passed_containers
+from gradsurgery._attach.layers.picking import picked_inputs, picked_outputs
 from gradsurgery._attach.live import LiveSite, Progress
 from gradsurgery._attach.probes import Probe
-from gradsurgery._attach.sides import (
-    Passed,
-    Swap,
-    call_with,
-    link,
-    output_with,
-    passed_containers,
-    picked_inputs,
-    picked_outputs,
-)
 from gradsurgery._attach.taps import Call
 from gradsurgery._autograd.arguments import Args, Kwargs
 from gradsurgery._autograd.containers import Found, Path
@@ -39,11 +31,8 @@ class _Effect:
     def __init__(self, at: LiveSite) -> None:
         assert isinstance(at.live.rule, GradientRule)
         self.at, self.rule, self.run = at, at.live.rule, at.live
-        self.changes_values, self.needs_value, self.part = (
-            self.rule.changes_values,
-            self.rule.needs_value,
-            self.rule.part,
-        )
+        self.changes_values, self.needs_value = self.rule.changes_values, self.rule.needs_value
+        self.part = self.rule.part
         self.is_linear = self.rule.linear
         context, acted = at.live.context, functools.partial(at.reach, Progress.ACTED)
         before, after, gain = at.live.norm("before"), at.live.norm("after"), self.rule.gain

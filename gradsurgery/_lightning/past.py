@@ -1,0 +1,45 @@
+"""What a callback has seen of fits and checkpoints, which later evaluation goes by."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+import uuid
+import weakref
+from pathlib import Path
+
+import torch
+
+from gradsurgery._lightning.memory import Memory
+
+
+class Past:
+    """Under `ddp_spawn` a copy of the callback does the work, so this comes back in a file."""
+
+    def __init__(self) -> None:
+        self.fit: Memory | None = None
+        self.weights: Memory | None = None  # Of the fit or the checkpoint that the model's weights last came from.
+        self._owner = os.getpid()
+        self._path = Path(tempfile.gettempdir(), f"gradsurgery-{uuid.uuid4().hex}.pt")
+        weakref.finalize(self, _discard, self._path, self._owner)
+
+    def hand_back(self) -> None:
+        if os.getpid() == self._owner:
+            return
+        # A later spawned fit starts at step 0, so it needs no states.
+        both = [one and dataclasses.replace(one, states={}).as_state() for one in (self.fit, self.weights)]
+        self._path.touch(mode=0o600)
+        torch.save(both, self._path)
+
+    def collect(self) -> "Past":
+        if self._path.exists():
+            both = torch.load(self._path, weights_only=True)
+            self.fit, self.weights = (one and Memory.from_state(one) for one in both)
+            _discard(self._path, self._owner)
+        return self
+
+
+def _discard(path: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):
+            path.unlink()

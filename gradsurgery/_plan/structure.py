@@ -1,0 +1,33 @@
+"""Which of a model's modules can be called, and which are its main parts."""
+
+import inspect
+
+from torch import nn
+
+from gradsurgery._plan.index import Entry, ModelIndex, once_each, parameters_below
+
+
+def is_callable(module: nn.Module) -> bool:
+    """A ModuleList and its like only hold other modules."""
+    forward = getattr(module, "forward", None)  # A scripted one has none at all, and a tap may stand in for it.
+    return forward is not None and getattr(inspect.unwrap(forward), "__func__", None) is not nn.Module.forward
+
+
+def first_level_with_several(index: ModelIndex) -> list[Entry]:
+    level = [index.root]
+    while True:
+        children = (child for entry in level for child in entry.children.values() if child.is_module)
+        below = once_each(child for child in children if parameters_below([child]))
+        if len(below) != 1:
+            return below or level
+        level = below
+
+
+def outermost_called(entry: Entry) -> list[Entry]:
+    """A ModuleList is never called, so its members stand for it."""
+    return [entry] if is_callable(entry.thing) else called_below(entry)
+
+
+def called_below(entry: Entry) -> list[Entry]:
+    """The modules below `entry` that it can call without going through another one."""
+    return [one for child in entry.children.values() if child.is_module for one in outermost_called(child)]
