@@ -32,7 +32,9 @@ class Attachment:
         self._handles = [one.register_step_post_hook(self._after_step) for one in optimizers]
         self._steps_taken = 0
         scaler = surgery.context.setting.scaler
-        if scaler is not None:
+        if scaler is None:
+            self._handles += [one.register_step_pre_hook(self._refuse_unknown_scaler) for one in optimizers]
+        else:
             self._patches.set(scaler, "step", _ScalerStep(scaler.step, self))
 
     def remove(self) -> None:
@@ -59,15 +61,18 @@ class Attachment:
                 handle.remove()
 
     @internals.never_compiled
-    def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        surgery = self._surgery
-        if surgery is None or internals.is_inner_step(optimizer):
-            return
-        if self._steps_taken == 0 and surgery.context.setting.scaler is None and internals.stepped_by_scaler():
+    def _refuse_unknown_scaler(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if self._steps_taken == 0 and internals.stepped_by_scaler():
             raise RuleError(
                 "the loop steps through a GradScaler that `attach` was not given, so rules and logs would see "
                 "scaled gradients and miss skipped steps. Pass `scaler=` to `attach`."
             )
+
+    @internals.never_compiled
+    def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        surgery = self._surgery
+        if surgery is None or internals.is_inner_step(optimizer):
+            return
         self._steps_taken += 1
         self._advance(surgery, optimizer)
 

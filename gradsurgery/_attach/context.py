@@ -40,6 +40,8 @@ class Context:
         self.batch: Any = None
         self.measuring = False
         self.aliases = AliasWatch()
+        # With an optimizer, its step shows a scaler that `attach` was not given.
+        self.may_miss_scaler = setting.scaler is None and not setting.has_clock
         self._said: set[object] = set()
 
     def loss_scale(self) -> Tensor | None:

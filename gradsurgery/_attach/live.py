@@ -17,8 +17,13 @@ from gradsurgery._measure.gauges import Cosine, Gauge, Largest, Mean, Norm, Tota
 from gradsurgery._measure.meter import Meter
 from gradsurgery._plan.plan import PlannedRule
 from gradsurgery._plan.sites import Site
+from gradsurgery._torch import internals
 
 _GAUGES: dict[str, type[Gauge]] = {"norm": Norm, "max": Largest, "mean": Mean, "total": Total, "cosine": Cosine}
+_MISSING_SCALER = (
+    "the loss seems to come from a GradScaler that `attach` was not given, so the rule acts on scaled gradients. "
+    "Pass `scaler=` to `attach`."
+)
 
 
 class Progress(enum.IntEnum):
@@ -39,6 +44,15 @@ class LiveSite:
     def reach(self, progress: Progress) -> None:
         if not is_compiling() and self.progress < progress:  # Read in a graph, it would cause a recompile.
             self.progress = progress
+
+    def loss_scale(self) -> Tensor | None:
+        """For a rule whose result depends on it, during backward."""
+        context = self.live.context
+        if context.may_miss_scaler:
+            context.may_miss_scaler = False  # The search is slow, so only the first backward is judged.
+            if internals.backward_seems_scaled():
+                self.warn("scaler", _MISSING_SCALER)
+        return context.loss_scale()
 
     def error(self, misfit: Misfit | str) -> RuleError:
         error = RuleError(f"{self.label}: {misfit}")

@@ -1,5 +1,6 @@
 """Every private torch name that gradsurgery uses. `tests/torch/test_torch_internals.py` pins their behaviour."""
 
+import gc
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -353,6 +354,15 @@ def is_inner_step(optimizer: torch.optim.Optimizer) -> bool:
 def stepped_by_scaler() -> bool:
     code = torch.amp.GradScaler.step.__code__
     return any(frame.f_code is code and frame.f_locals["self"].is_enabled() for frame in _frames())
+
+
+def backward_seems_scaled() -> bool:
+    """Whether the running backward began at a product with a constant, in a process where a scaler has scaled."""
+    nodes = (getattr(root, "grad_fn", None) for root in roots_of_running_backward())
+    if not any(node and node.name() == "MulBackward0" and node.next_functions[1][0] is None for node in nodes):
+        return False
+    scalers = (one for one in gc.get_objects() if issubclass(type(one), torch.amp.GradScaler))
+    return any(getattr(scaler, "_scale", None) is not None for scaler in scalers)
 
 
 def loss_scale(scaler: torch.amp.GradScaler) -> Tensor | None:

@@ -75,9 +75,30 @@ def test_a_loss_scaler_that_attach_was_not_given_is_refused():
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     surgery = attach(model, one_rule(kind="clip", output=".", norm=1), optimizer=optimizer)
     scaler.scale(model(X).sum()).backward()
+    before = weights(model)
     with pytest.raises(RuleError, match="Pass `scaler=`"):
         scaler.step(optimizer)
     surgery.remove()
+    assert_identical(weights(model), before)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"kind": "clip", "output": "first", "norm": 1},
+        {"kind": "combine", "output": "first", "heads": ["mid", "other"], "with": "balance"},
+    ],
+    ids=lambda keys: keys["kind"],
+)
+def test_without_an_optimizer_a_forgotten_scaler_draws_a_warning(keys):
+    model, scaler = zoo.build(zoo.Chain), torch.amp.GradScaler("cpu")
+    model.other, model.middle = nn.Tanh(), lambda h: model.mid(h) + model.other(h)
+    with attach(model, one_rule(**keys)), pytest.warns(SurgeryWarning, match="rule 'r'.*Pass `scaler=`"):
+        scaler.scale(model(zoo.batch()).sum()).backward()
+    with attach(model, one_rule(**keys), scaler=scaler):
+        scaler.scale(model(zoo.batch()).sum()).backward()
+    with attach(model, one_rule(**keys)):
+        model(zoo.batch()).sum().backward()
 
 
 def test_of_several_optimizers_the_last_advances_the_step():

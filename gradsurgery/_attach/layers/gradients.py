@@ -45,7 +45,7 @@ class _Effect:
             # A look at the arriving gradient would keep the compiler from fusing the product into the op before it.
             return self.both(self.rule.change(grad, site, self.run))
         self.before(grad)
-        scale = None if self.is_linear else self.run.context.loss_scale()
+        scale = None if self.is_linear else self.at.loss_scale()
         try:
             if scale is None:
                 return self.after(self.rule.change(grad, site, self.run))

@@ -126,7 +126,7 @@ class Heads:
         self, at: LiveSite, site: str, like: Tensor, heads: Sequence[Tensor | None], rest: Tensor | None
     ) -> Tensor | None:
         """None where the rule only measures, which must not change the sum by as much as a rounding."""
-        scale, measuring = self._context.loss_scale(), self._context.measuring
+        scale, measuring = at.loss_scale(), self._context.measuring
         rows = torch.stack([torch.zeros_like(like) if grad is None else grad for grad in heads])
         matrix = unscaled(widened(rows.reshape(len(heads), like.numel())), scale)
         if measuring:
