@@ -2,14 +2,18 @@
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from gradsurgery._attach.layers import observe
+from gradsurgery._attach.live import LiveSite
+from gradsurgery._attach.taps import Call, Layer
 from gradsurgery._autograd import traced_aliases
+from gradsurgery._autograd.arguments import Args, Kwargs
 from gradsurgery._torch import internals
 
 _PACKAGES = tuple(
@@ -30,6 +34,21 @@ def prepare() -> None:
             for member in vars(module).values():
                 for code in _code_in(member, name):
                     internals.compile_only_inline(code)
+
+
+def graph_breaker(sites: Sequence[LiveSite]) -> list[Layer]:
+    """A layer that names the first rule which cannot be traced, if there is one. The compiler's words name none."""
+    apart = [at for at in sites if at.site.op is not None or not at.live.rule.is_traceable]
+    if not apart:
+        return []
+    reason = f"{apart[0].label}: this rule runs between compiled graphs. Compile without `fullgraph=True`."
+    return [functools.partial(_break_graph, reason, any(at.live.rule.changes_values for at in apart))]
+
+
+def _break_graph(reason: str, also_without_grad: bool, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    if is_compiling() and (also_without_grad or torch.is_grad_enabled()):
+        internals.break_graph(reason)
+    return call(args, kwargs)
 
 
 def _code_in(member: Any, module: str) -> Iterator[CodeType]:

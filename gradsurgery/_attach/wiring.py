@@ -191,7 +191,9 @@ class Wiring:
             asked.setdefault((wanted.entry, key[1]), {})[str(key[2])] = wanted
         scopes = ops.OpScopes(self._layers)
         for (entry, method), of_ops in asked.items():
-            self._at(entry, method).layers.append((Stage.OPS, 0, scopes.layer(of_ops)))
+            sites = [at for wanted in of_ops.values() for at in wanted.sites]
+            layers = [*tracing.graph_breaker(sites), scopes.layer(of_ops)]
+            self._at(entry, method).layers += [(Stage.OPS, order, layer) for order, layer in enumerate(layers)]
 
     def _layers(self, wanted: _Wanted) -> list[Layer]:
         staged = list(wanted.layers)
@@ -216,6 +218,7 @@ class Wiring:
         if acting:
             shaping = [at for at in acting if at.live.rule.changes_values or isinstance(at.live.rule, Transfer)]
             layers.insert(0, functools.partial(self._guard.layer, (shaping or acting)[0].label, bool(shaping)))
+        layers[:0] = tracing.graph_breaker([at for at in sites if at.site.op is None])
         return [ops.hide, *layers, ops.reveal] if self._has_ops and layers else layers
 
     def _around_model(self, call: Call, args: Args, kwargs: Kwargs) -> Any:

@@ -78,6 +78,7 @@ class Rule(Place):
     sites: ClassVar[tuple[str, ...]] = ()
     picks_on_module: ClassVar[bool] = False
     counts_nested_once: ClassVar[bool] = False
+    is_traceable: ClassVar[bool] = False  # On an activation, it stays inside a compiled graph.
 
     kind: str
     """What the rule does."""
@@ -190,7 +191,7 @@ class GradientRule(Rule):
     """Changes the gradient of parameters, inputs or outputs."""
 
     sites: ClassVar[tuple[str, ...]] = ("parameter", "input", "output")
-    linear: ClassVar[bool] = False  # Commutes with the loss scale, and can be traced by the compiler.
+    linear: ClassVar[bool] = False  # Commutes with the loss scale.
 
     @property
     def needs_value(self) -> bool:

@@ -41,6 +41,7 @@ class Scale(GradientRule):
     """Multiplies a gradient by a factor, apart from the value."""
 
     linear = True
+    is_traceable = True
 
     factor: Varying = 1.0
     """Multiplies the gradient: a number or a schedule. Negative reverses it, and 0 gives exact zeros."""

@@ -82,6 +82,7 @@ class Transfer(CallingRule):
 
     sites = ("module",)
     picks_on_module = True
+    is_traceable = True
     built_ins = _THROUGH
 
     source: _End | None = None

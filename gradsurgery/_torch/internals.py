@@ -316,6 +316,11 @@ def eagerly(function: Callable[..., Any], *args: Any) -> Any:
         eval_frame._set_stance(before)
 
 
+def break_graph(reason: str) -> None:
+    """While the compiler traces. Under `fullgraph=True` its error quotes `reason`."""
+    torch._dynamo.graph_break(msg=reason)
+
+
 def compile_only_inline(code: CodeType) -> None:
     """Let this code be traced as part of a caller's graph, but never start a graph of its own."""
     from torch._dynamo.eval_frame import skip_code

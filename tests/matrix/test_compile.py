@@ -187,3 +187,15 @@ def test_a_module_can_be_compiled_while_it_has_a_rule():
         model.compile(backend="aot_eager")
         assert_same(backward(model, x), expected)
     assert_same(backward(model, x), plain)
+
+
+@pytest.mark.parametrize("name", [name for name in STEADY if "parameter" not in CASES[name].rule and name not in WHOLE])
+def test_a_rule_that_fullgraph_cannot_hold_is_named(name):
+    model = Model((name,))
+    optimizer = model.configure_optimizers()
+    compiled = torch.compile(lambda x: model(x), backend="eager", fullgraph=True)
+    with (
+        attach(model, rules_for(model.names), optimizer=optimizer, total_steps=8),
+        pytest.raises(torch._dynamo.exc.Unsupported, match=rf"rule '{name}'.*Compile without `fullgraph=True`"),
+    ):
+        compiled(all_batches()[0][0])

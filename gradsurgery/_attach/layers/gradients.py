@@ -100,7 +100,7 @@ class Rules:
         self.aliases = context.aliases
         self.effects = [_Effect(at) for at in sites]
         self.changes_values = any(effect.changes_values for effect in self.effects)
-        self.is_traceable = all(effect.is_linear for effect in self.effects)
+        self.is_traceable = all(effect.rule.is_traceable for effect in self.effects)
 
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
         if not self.changes_values and not torch.is_grad_enabled():
