@@ -4,5 +4,5 @@ rules:
   halve_dynamics:
     kind: scale
     input: "**.dynamics"
-    pick: 0  # The hidden state, and not the action.
+    pick: 0  # The hidden state, and not the action. If they are joined before the call, add a `slice`.
     factor: 0.5

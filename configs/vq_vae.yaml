@@ -1,4 +1,6 @@
-# Two ways past a vector quantizer's lookup. Enable one. Losses that the quantizer returns keep their own gradient.
+# Two ways past a vector quantizer's lookup. Enable one.
+# The quantized tensor must be the quantizer's first floating output; otherwise add `pick`. Compute the codebook and
+# commitment losses inside the quantizer, where they keep their own gradient.
 # van den Oord, Vinyals and Kavukcuoglu, "Neural Discrete Representation Learning", 2017.
 # Fifty et al., "Restructuring Vector Quantization with the Rotation Trick", 2024.
 rules:
@@ -10,4 +12,4 @@ rules:
     kind: transfer
     module: "**.quantizer"
     through: rotation
-    args: {dim: -1}  # The dimension that holds the vectors: 1 for the channels of images.
+    # args: {dim: 1}  # Needed above three dimensions: the one that holds the vectors. Otherwise it is the last.

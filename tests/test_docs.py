@@ -2,7 +2,8 @@
 
 A page's `python` blocks run in order, in one namespace and one empty folder. A `yaml` block whose first line is
 `# name.yaml` is written to that file, and every rule file must be valid. A `text` block right after a `python`
-block holds lines that it must print. A block after `<!-- not run -->` is skipped.
+block holds consecutive lines that it must print, with `...` for those left out.
+A block after `<!-- not run -->` is skipped.
 """
 
 import re
@@ -34,8 +35,8 @@ def test_examples_run(page, capsys, monkeypatch):
         elif language == "python" and not skipped:
             capsys.readouterr()
             exec(compile(code, page.name, "exec"), vars(module))
-            lines = [line.rstrip() for line in capsys.readouterr().out.splitlines()]
-            assert [line for line in printed.splitlines() if line not in lines] == [], "\n".join(lines)
+            output = "".join(f"{line.rstrip()}\n" for line in capsys.readouterr().out.splitlines())
+            assert re.search(".*".join(map(re.escape, printed.split("...\n"))), output, re.DOTALL), output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
