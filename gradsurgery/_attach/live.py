@@ -82,6 +82,8 @@ class LiveRule:
         self.active_steps = 0
         self._schedules = self.rule.schedules
         self.numbers = {key: value for key, value in self.rule if type(value) is float}
+        # With `dynamic=True` the compiler makes a symbol of a float, and then fails on it in a Function's backward.
+        self._texts = {key: repr(value) for key, value in self.numbers.items()}
         # A compiled graph would be compiled again for each new float, but not for a new value in a tensor.
         with torch.inference_mode(False):
             self._tensors = {key: torch.zeros((), dtype=torch.float64, device="cpu") for key in self._schedules}
@@ -124,7 +126,9 @@ class LiveRule:
         return self.context.setting.scaler is not None
 
     def number(self, key: str) -> float | Tensor:
-        return self._tensors[key] if key in self._tensors and is_compiling() else self.numbers[key]
+        if not is_compiling():
+            return self.numbers[key]
+        return self._tensors[key] if key in self._tensors else float(self._texts[key])
 
     def state(self, site: str) -> dict[str, Any]:
         return self.states.setdefault(site, {})

@@ -15,8 +15,6 @@ from torch.compiler import is_compiling
 
 from gradsurgery._torch import internals
 
-OTHER_VALUES = "gradsurgery.other_values"  # Marks a node that is named as a view, and is none.
-
 
 class Cut(Function):
     """`forward(x)`, or x itself, with `backward` applied to its gradient."""
@@ -52,6 +50,15 @@ class EagerCut(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.change(grad), None
+
+
+class EagerHistory(EagerCut):
+    """`history_of`, for the same callers. With `hand_over_memory` it can become a `Graft` without a second node."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.change = backward
+        return x.new_empty_strided(x.shape, (0,) * x.dim())
 
 
 class Graft(Function):
@@ -106,8 +113,9 @@ def _applier(function: type[Function]) -> Callable[..., Tensor]:
 
 _cut = _applier(Cut)
 graft = _applier(Graft)
-eager_cut = internals.unchecked_apply(EagerCut)
+eager_cut, eager_history = internals.unchecked_apply(EagerCut), internals.unchecked_apply(EagerHistory)
 internals.call_backward_directly(EagerCut)
+internals.call_backward_directly(EagerHistory)
 
 
 def cut(x: Tensor, forward: Callable[[Tensor], Tensor] | None, backward: Callable[[Tensor], Tensor | None]) -> Tensor:
@@ -129,15 +137,6 @@ def placeholder(x: Tensor) -> Tensor:
 def history_of(x: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
     """The present history of `x` without its memory. Later in-place ops on `x` do not reach it."""
     return cut(x, placeholder, backward)
-
-
-def take_over(source: Tensor, value: Tensor) -> bool:
-    """`Graft` without Python in backward, where `value` alone uses its memory. `source` is an `untracked_alias`."""
-    if not internals.hand_over_memory(value, source):
-        return False
-    node: internals.Node = source.grad_fn
-    node.metadata[OTHER_VALUES] = True
-    return True
 
 
 def rebase(stale: Tensor, current: Tensor) -> None:

@@ -20,7 +20,6 @@ Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
-_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default._op
 _storage_address, _storage_users = torch._C._storage_address, torch._C._storage_Use_Count  # type: ignore[attr-defined]
 unseen_by_modes = torch._C.DisableTorchFunction
 keeping_version = torch.autograd.grad_mode._unsafe_preserve_version_counter
@@ -49,11 +48,6 @@ def with_unknown_sharers(tensors: Sequence[Tensor]) -> list[int]:
     dense = ((at, one) for at, one in enumerate(tensors) if type(one) is Tensor and not one.is_sparse)
     # The storage's Python object counts as a user once it exists, so here it is made for all.
     return [at for at, one in dense if not one._is_view() and _storage_users(one.untyped_storage()._cdata) > 2]
-
-
-def untracked_alias(tensor: Tensor) -> Tensor:
-    """Behind a node in C++, and no view to autograd: later in-place ops on `tensor` leave its history alone."""
-    return _UNSAFE_VIEW(tensor, tensor.shape)
 
 
 def hand_over_memory(value: Tensor, heir: Tensor) -> bool:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from gradsurgery import RuleError, attach
 from tests.support import by_hand
@@ -98,12 +99,12 @@ def test_forward_mode_is_still_refused(how):
         model(forward_ad.make_dual(leaf(), torch.ones(2, 3)))
 
 
-def test_a_transfer_needs_no_python_in_backward_and_leaves_its_input_alone():
+def test_a_transfer_needs_one_node_and_leaves_its_input_alone():
     model, _ = settled(torch.round, TRANSFER)
     x = leaf()
     h = x * 1
     y = model(h)
-    assert not isinstance(y.grad_fn, torch.autograd.function.BackwardCFunction)
+    assert y.grad_fn.next_functions[0][0] is h.grad_fn
     y.mul_(3)
     assert_identical((y.detach(), h.detach()), (x.detach().round() * 3, x.detach()))
     assert_identical(torch.autograd.grad((y + h).sum(), x)[0], torch.full_like(x, 4))
@@ -161,3 +162,40 @@ def test_replace_saved_tells_weights_from_activations_alike_in_first_and_later_c
             found.append(x.grad)
     exact = model.weight.detach().sum(1).expand(2, 3)
     torch.testing.assert_close(found, [exact * (how != "transfer")] * 2)
+
+
+WATCHED = {"log": {"every_n_steps": 1, "activations": "0"}}
+
+
+@pytest.mark.parametrize("log", [{}, WATCHED], ids=["unlogged", "logged"])
+@pytest.mark.parametrize("how", RULES)
+def test_two_parameters_do_not_come_to_share_a_gradient(how, log):
+    model, _ = settled(lambda x: x + 1, RULES[how] | log, optimizer=torch.optim.SGD([leaf()]))
+    one, other = leaf(), leaf()
+    for _ in range(2):
+        ((model(one + 0.5) + model(other + 0.5)) * 2).sum().backward()
+    expected = torch.full_like(one, 4 if how == "transfer" else 1.2)
+    torch.testing.assert_close([one.grad, other.grad], [expected, expected])
+
+
+@pytest.mark.parametrize("log", [{}, WATCHED], ids=["unlogged", "logged"])
+@pytest.mark.parametrize("how", RULES)
+def test_a_sparse_gradient_passes(how, log):
+    model, _ = settled(lambda x: x + 1, RULES[how] | log, optimizer=torch.optim.SGD([leaf()]))
+    table = leaf()
+    nn.functional.embedding(torch.tensor([1]), model(table), sparse=True).sum().backward()
+    assert table.grad.to_dense()[:, 0].tolist() == pytest.approx([0, 1 if how == "transfer" else 0.3])
+
+
+@pytest.mark.parametrize("how", RULES)
+def test_a_selective_checkpoint_may_be_recomputed_the_short_way(how):
+    def run(site):
+        x, contexts = leaf(), lambda: create_selective_checkpoint_contexts([torch.ops.aten.mul.Tensor])
+        y = x
+        for _ in range(2):
+            y = checkpoint(lambda h: site(h * h).sin(), y, use_reentrant=False, context_fn=contexts)
+        return torch.autograd.grad(y.sum(), x)
+
+    model = nn.Sequential(Calling(torch.tanh))
+    with attach(model, RULES[how]):
+        assert_identical(run(model), run(lambda x: edited(how, torch.tanh, x)))

@@ -199,3 +199,18 @@ def test_a_rule_that_fullgraph_cannot_hold_is_named(name):
         pytest.raises(torch._dynamo.exc.Unsupported, match=rf"rule '{name}'.*Compile without `fullgraph=True`"),
     ):
         compiled(all_batches()[0][0])
+
+
+def test_all_shapes_and_floats_may_be_dynamic():
+    model = Model(WHOLE)
+    model.forward = torch.compile(model.forward, backend="aot_eager", dynamic=True, fullgraph=True)
+    check(model, model)
+
+
+def test_one_scale_on_two_sites_of_sequences_with_dynamic_shapes():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    compiled = torch.compile(model, backend="aot_eager", dynamic=True, fullgraph=True)
+    for x in (torch.randn(2, 3, 4), torch.randn(5, 7, 4)):
+        plain = backward(model, x)[1]["0.weight"]
+        with attach(model, one_rule(kind="scale", output="*", factor=0.5)):
+            assert_same(backward(compiled, x)[1]["_orig_mod.0.weight"], plain / 4)

@@ -53,8 +53,9 @@ def watch_in_graph(tensor: Tensor, token: Tensor, is_cut_next: bool) -> Tensor:
 
 
 def _watch(tensor: Tensor, look: Look, is_cut_next: bool) -> Tensor:
-    # A view sees only what comes through this output, where the tensor has other users too.
-    tensor = share_attributes(tensor, tensor.view_as(tensor)) if tensor.is_leaf or is_cut_next else tensor
+    # An alias sees only what comes through this output, where the tensor has other users too. Unlike `view_as`,
+    # it hands on the very gradient that it gets.
+    tensor = share_attributes(tensor, torch.ops.aten.alias.default(tensor)) if tensor.is_leaf or is_cut_next else tensor
     base = internals.base_of(tensor)
     if base is tensor or base.grad_fn is None or base.dtype is not tensor.dtype:
         _on_gradient(tensor, look)

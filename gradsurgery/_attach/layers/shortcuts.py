@@ -16,13 +16,13 @@ from gradsurgery._attach.layers.transfers import ModuleTransfer, Source
 from gradsurgery._attach.live import Progress
 from gradsurgery._attach.taps import Call, Layer
 from gradsurgery._autograd.arguments import Args, Kwargs
-from gradsurgery._autograd.cut import eager_cut, graft, history_of, take_over
+from gradsurgery._autograd.cut import eager_cut, eager_history, graft
 from gradsurgery._rules.scale import Scale, as_float32
 from gradsurgery._torch.internals import (
     base_of,
+    hand_over_memory,
     next_sequence_number,
     records_plainly,
-    untracked_alias,
 )
 
 _ACTED = Progress.ACTED
@@ -92,20 +92,29 @@ class _StraightThrough:
         x = args[0] if records_plainly() and len(args) == 1 and not kwargs else None
         if not _is_dense(x) or not x.requires_grad or self._at.progress is not _ACTED:
             return self._layer(call, args, kwargs)
-        source, like = untracked_alias(x), (x.shape, x.dtype, x.device)
+        # Not a view op, though that is quicker: its backward would let two parameters share one `.grad`.
+        source = eager_history(x, self._layer.after)
         output = call(args, kwargs)
-        is_alike = _is_dense(output) and (output.shape, output.dtype, output.device) == like
-        is_watched = self._context.measuring or self._cut_off.is_pending
-        if not is_alike or is_watched or id(base := base_of(output)) in self._aliases.members:
-            return self._layer.onto(Source(history_of(source, self._layer.after)), output, [])
+        is_alike = _is_dense(output) and output.shape == source.shape and output.dtype is source.dtype
+        if not is_alike or output.device != source.device or id(base := base_of(output)) in self._aliases.members:
+            return self._layer.onto(Source(source), output, [])
         value, attributes, survivor = output.detach(), output.__dict__, weakref.ref(base)
         del output, base
-        new = source if take_over(source, value) else graft(source, value, self._layer.on_backward)
+        if hand_over_memory(value, source):
+            new, source.grad_fn.change = source, self._backward
+        else:
+            new = graft(source, value, self._layer.on_backward)
         if attributes:
             new.__dict__ = attributes
         if (old := survivor()) is not None:
             self._aliases.link(old, new, self._at.label)
         return new
+
+    def _backward(self, grad: Tensor) -> Tensor:
+        if is_dynamo_compiling() or self._context.measuring or self._cut_off.is_pending:
+            return self._layer.after(self._layer.on_backward(grad))
+        self._aliases.check()
+        return grad
 
 
 def _is_dense(x: Any) -> TypeGuard[Tensor]:

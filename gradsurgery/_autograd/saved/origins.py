@@ -8,7 +8,6 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import Tensor, nn
 
-from gradsurgery._autograd.cut import OTHER_VALUES
 from gradsurgery._torch import internals
 from gradsurgery._torch.internals import Node
 from gradsurgery._torch.tensors import HALF
@@ -32,11 +31,10 @@ def is_plain(tensor: Tensor) -> bool:
 
 def lineage(tensor: Tensor) -> Iterator[tuple[Node, int]]:
     """The history of `tensor`, back through views and copies to the op or leaf that made its values."""
-    node: Node = tensor.grad_fn
-    output = tensor.output_nr
+    node, output = tensor.grad_fn, tensor.output_nr
     while node is not None:
         yield node, output
-        if not _SAME_VALUES.match(type(node).__name__) or OTHER_VALUES in node.metadata:
+        if not _SAME_VALUES.match(type(node).__name__):
             return
         node, output = node.next_functions[0]
 
