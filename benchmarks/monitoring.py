@@ -1,10 +1,10 @@
 """What logging costs, beside Lightning's recipe `self.log_dict(grad_norm(self, 2))`.
 
-Every figure comes from real fits with a TensorBoardLogger. A variant's cost is its time per step minus that of
-the same fit without gradient logging, in the same round. A step's time is the median over the fit, and includes
-the writing of its events, since Lightning flushes the logger on each logged step. The cost of a logged step is
-taken on stacks of 32-wide linear layers, with every parameter's norm logged. Pictures are timed apart, since a
-run draws only a few.
+Every figure comes from real fits with a TensorBoardLogger. A step's time includes the writing of its events, since
+Lightning flushes the logger on each logged step. The cost of a logged step is taken on stacks of 32-wide linear
+layers, with every parameter's norm logged. The recipe's is its median time per step minus that of the same fit
+without it. Ours is smaller than the drift between two fits, so it is the difference between neighbouring steps of
+one fit, plus what the callback adds to any step. Pictures are timed apart, since a run draws only a few.
 
 A step that is not logged costs too little to stand out from the noise of a real one. So its cost is taken on a
 GPT whose blocks are 8 wide, and divided by the step time of the same GPT at its full size.
@@ -33,7 +33,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import grad_norm
 from torch import Tensor, nn
 
-from benchmarks.harness import Row, Times, paired
+from benchmarks.harness import Row, Times, paired, ratio
 from benchmarks.models import GPT
 from gradsurgery import GradSurgery
 from gradsurgery._lightning.flow_history import MOST_COLUMNS, FlowHistory
@@ -115,27 +115,33 @@ def added(variants: dict[str, Callable[[], float]], plain: Callable[[], float], 
     return {name: [turn[name] - turn["plain"] for turn in turns] for name in variants}
 
 
-def logged_step(tensors: int, target: float, steps: int, rounds: int) -> Iterator[Row]:
-    net, rules = stack(tensors), {"log": {"parameters": "**", "modules": False, "flow": False}}
-    costs = added(
-        {
-            "Lightning's recipe": lambda: step_time(Recipe(*net), steps // 4, 1),
-            "every parameter's norm": lambda: step_time(Timed(*net), steps, 1, GradSurgery(rules)),
-        },
-        lambda: step_time(Timed(*net), steps, 1),
-        rounds,
-    )
-    for name, seconds in costs.items():
+def added_by_logging(model: Timed, pairs: int) -> float:
+    """Of a fit whose every second step is logged, the median difference between such a step and the one before."""
+    rules = {"log": {"every_n_steps": 2, "parameters": "**", "modules": False, "flow": False}}
+    fit(model, 2 * pairs + 3, 1, GradSurgery(rules))
+    unlogged, logged = model.durations[2::2], model.durations[3::2]
+    return statistics.median(one - before for one, before in zip(logged, unlogged, strict=True))
+
+
+def logged_step(tensors: int, target: float, pairs: int, rounds: int, idle: float) -> Iterator[Row]:
+    """`idle` is what the callback adds to any step."""
+    net, theirs, ours = stack(tensors), [], []
+    for _ in range(rounds):
+        theirs.append(step_time(Recipe(*net), pairs // 8, 1) - step_time(Timed(*net), pairs // 4, 1))
+        ours.append(added_by_logging(Timed(*net), pairs) + idle)
+    for name, seconds in (("Lightning's recipe", theirs), ("every parameter's norm", ours)):
         yield Row.of(f"{tensors:,} tensors: {name} adds", [1e3 * one for one in seconds], unit=" ms", digits=1)
-    theirs, ours = map(statistics.median, costs.values())
-    yield Row(f"{tensors:,} tensors: cheaper than the recipe by", theirs / ours, at_least=target, digits=0)
+    yield ratio(f"{tensors:,} tensors: cheaper than the recipe by", theirs, ours, at_least=target, digits=0)
 
 
-def unlogged_step(rounds: int) -> Iterator[Row]:
+def added_to_any_step(rounds: int) -> Times:
     torch.manual_seed(0)
     small = GPT(width=8, heads=1), torch.randint(256, (1, 4))
     ours = {"ours": lambda: step_time(Timed(*small), 60, NEVER, GradSurgery({"log": {"flow": False}}))}
-    costs = added(ours, lambda: step_time(Timed(*small), 60, NEVER), rounds)["ours"]
+    return added(ours, lambda: step_time(Timed(*small), 60, NEVER), rounds)["ours"]
+
+
+def unlogged_step(costs: Times) -> Iterator[Row]:
     whole = step_time(Timed(GPT(), torch.randint(256, (8, 128))), 5, NEVER)
     yield Row.of("a step that is not logged adds", [1e3 * one for one in costs], unit=" ms")
     what = f"the same, of a GPT's step of {1e3 * whole:.0f} ms"
@@ -160,8 +166,10 @@ def memory() -> Iterator[Row]:
 
 
 def run() -> Iterator[Row]:
-    yield from logged_step(150, target=25, steps=24, rounds=5)
-    yield from logged_step(1500, target=50, steps=14, rounds=3)
-    yield from unlogged_step(rounds=9)
+    costs = added_to_any_step(rounds=9)
+    idle = max(statistics.median(costs), 0)
+    yield from logged_step(150, target=25, pairs=48, rounds=7, idle=idle)
+    yield from logged_step(1500, target=50, pairs=24, rounds=7, idle=idle)
+    yield from unlogged_step(costs)
     yield from picture()
     yield from memory()
