@@ -42,7 +42,9 @@ class FileWatch:
             try:
                 content = read_bytes(self._path)
             except (Unreadable, OSError) as error:
-                content = seen if isinstance(seen, str) else str(error)  # Its hint changes with the folder's files.
+                # The hint after the cause changes with the folder's files.
+                cause = str(error).partition(". ")[0]
+                content = seen if isinstance(seen, str) and seen.startswith(cause) else str(error)
             if content != seen:
                 seen, since = content, time.monotonic()
             elif time.monotonic() - since >= SETTLE_SECONDS:

@@ -1,5 +1,6 @@
 """Live edits in one process."""
 
+import contextlib
 import copy
 import os
 import sys
@@ -186,6 +187,20 @@ def test_a_bad_save_warns_once_and_changes_nothing(edit, reason, monkeypatch):
     assert sum(one.category is SurgeryWarning for one in caught) == 1
     assert_same(weights(model), by_hand_with([2] * 6 + [3] * 2))
     assert [one["step"] for one in revisions_in()] == [0, 6]
+
+
+def test_a_file_that_stays_unreadable_is_reported_with_its_latest_cause():
+    def next_reason():
+        deadline = time.monotonic() + 30
+        while (reason := watcher.take()) is None:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return reason
+
+    with contextlib.closing(FileWatch("rules.yaml", b"")) as watcher:
+        assert "no such file" in next_reason()
+        os.mkdir("rules.yaml")
+        assert "not a file" in next_reason()
 
 
 def test_a_percentage_in_an_edit_of_an_endless_run_is_a_bad_save():
