@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+PIP_FLAGS ?= --quiet
 BIN := $(VENV)/bin
 
 .PHONY: demo test benchmark check-install
@@ -23,6 +24,6 @@ check-install:
 # torch goes first, so that no other package chooses its version.
 $(VENV)/.demo $(VENV)/.test: $(VENV)/.%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[$*]"
+	$(BIN)/pip install $(PIP_FLAGS) -c constraints.txt torch
+	$(BIN)/pip install $(PIP_FLAGS) -c constraints.txt -e ".[$*]"
 	touch $@
