@@ -3,16 +3,20 @@ VENV ?= .venv
 PIP_FLAGS ?= --quiet
 BIN := $(VENV)/bin
 
-.PHONY: demo test benchmark check-install
+.PHONY: demo test lint pytest benchmark check-install
 
 demo: $(VENV)/.demo
 	$(BIN)/python train.py
 
-test: $(VENV)/.test
+test: lint pytest
+
+lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+pytest: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 benchmark: $(VENV)/.test
