@@ -24,7 +24,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -108,13 +108,6 @@ def step_time(model: Timed, steps: int, every: int, *callbacks: pl.Callback) -> 
     return statistics.median(model.durations[1:])
 
 
-def added(variants: dict[str, Callable[[], float]], plain: Callable[[], float], rounds: int) -> dict[str, Times]:
-    """Seconds per step above the plain fit's. The order rotates."""
-    work = [("plain", plain), *variants.items()]
-    turns = [{name: run() for name, run in work[at % len(work) :] + work[: at % len(work)]} for at in range(rounds)]
-    return {name: [turn[name] - turn["plain"] for turn in turns] for name in variants}
-
-
 def added_by_logging(model: Timed, pairs: int) -> float:
     """Of a fit whose every second step is logged, the median difference between such a step and the one before."""
     rules = {"log": {"every_n_steps": 2, "parameters": "**", "modules": False, "flow": False}}
@@ -137,8 +130,13 @@ def logged_step(tensors: int, target: float, pairs: int, rounds: int, idle: floa
 def added_to_any_step(rounds: int) -> Times:
     torch.manual_seed(0)
     small = GPT(width=8, heads=1), torch.randint(256, (1, 4))
-    ours = {"ours": lambda: step_time(Timed(*small), 60, NEVER, GradSurgery({"log": {"flow": False}}))}
-    return added(ours, lambda: step_time(Timed(*small), 60, NEVER), rounds)["ours"]
+    costs = []
+    for turn in range(rounds):
+        variants = [("plain", []), ("ours", [GradSurgery({"log": {"flow": False}})])]
+        in_turn = reversed(variants) if turn % 2 else variants
+        times = {name: step_time(Timed(*small), 60, NEVER, *callbacks) for name, callbacks in in_turn}
+        costs.append(times["ours"] - times["plain"])
+    return costs
 
 
 def unlogged_step(costs: Times) -> Iterator[Row]:

@@ -42,7 +42,6 @@ class Surgery:
         self.context = Context(setting)
         self.plan: Plan | None = None
         self.rules: list[LiveRule] = []
-        self._by_name: dict[str, LiveRule] = {}
         self._saver = Saver(self.index.model)
         self._cut_off = CutOff(self.context, self.index)
         self.stepper = Stepper(self.context, self._cut_off)
@@ -88,15 +87,14 @@ class Surgery:
         if earlier_monitor is not None:
             earlier_monitor.order.stop()
         self.plan, self.rules, self._unjudged, self._budgets = plan, rules, unjudged, budgets
-        self._by_name, self._wired = {live.planned.name: live for live in rules}, None
+        self._wired = None
         self.monitor: Monitor = Monitor(plan, context, meter, earlier_monitor)
         _attached.add(self)
         for warning in plan.warnings:
             context.warn(warning, warning)
 
     def _unchanged(self, name: str, rule: object) -> LiveRule | None:
-        live = self._by_name.get(name)
-        return live if live is not None and live.rule == rule else None
+        return next((live for live in self.rules if live.planned.name == name and live.rule == rule), None)
 
     def remove(self) -> None:
         self.context.measuring, self.context.batch = False, None

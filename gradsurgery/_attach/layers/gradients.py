@@ -37,8 +37,9 @@ class _Effect:
         context, acted = at.live.context, functools.partial(at.reach, Progress.ACTED)
         before, after, gain = at.live.norm("before"), at.live.norm("after"), self.rule.gain
         self.before, self.after = Probe(context, before, acted), Probe(context, after)
-        is_moderate = gain is not None and 1 / _MODERATE < gain < _MODERATE
-        self.both = Probe(context, after, acted, (before, 1 / gain)) if gain and is_moderate else None
+        self.both: Probe | None = None
+        if gain is not None and 1 / _MODERATE < gain < _MODERATE:
+            self.both = Probe(context, after, acted, (before, 1 / gain))
 
     def change(self, grad: Tensor, site: "Backward") -> Tensor:
         if self.both is not None and grad.dtype is not torch.float16 and is_compiling():
