@@ -23,7 +23,7 @@ import torch
 
 from benchmarks.harness import Row, ratio
 from gradsurgery import GradSurgery
-from gradsurgery._lightning.watch import FileWatch
+from gradsurgery._session.watch import FileWatch
 from tests.support.loopback import LoopbackDDP
 
 STEP_SECONDS, BLOCK, WIDTH = 0.05, 8, 256

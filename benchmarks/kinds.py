@@ -26,8 +26,8 @@ from torch.overrides import TorchFunctionMode
 from benchmarks.harness import Row, paired, ratio
 from benchmarks.models import GPT, loss_of, text_batches
 from gradsurgery import attach
-from gradsurgery._lightning.states import storable
 from gradsurgery._rules.percentile import add_and_find
+from gradsurgery._session.rule_states import storable
 
 
 class Idle(torch.optim.Optimizer):

@@ -36,8 +36,8 @@ from torch import Tensor, nn
 from benchmarks.harness import Row, Times, paired, ratio
 from benchmarks.models import GPT
 from gradsurgery import GradSurgery
-from gradsurgery._lightning.flow_history import MOST_COLUMNS, FlowHistory
-from gradsurgery._lightning.flow_picture import draw_flow
+from gradsurgery._dashboard.flow_history import MOST_COLUMNS, FlowHistory
+from gradsurgery._dashboard.flow_picture import draw_flow
 
 NEVER = 10**9
 

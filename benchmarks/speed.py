@@ -15,7 +15,7 @@ from torch import nn
 from benchmarks.harness import Row, paired, ratio
 from benchmarks.models import GPT, loss_of, text_batches
 from gradsurgery import SurgeryWarning, attach
-from gradsurgery._torch import internals
+from gradsurgery._torch.functions import call_backward_directly, unchecked_apply
 
 FACTOR = 0.9
 EVERY_LINEAR = {"rules": {"r": {"kind": "scale", "output": "**", "type": "Linear", "factor": FACTOR}}}
@@ -46,7 +46,7 @@ class Bare(torch.autograd.Function):
         return grad.mul(Bare.factor)
 
 
-internals.call_backward_directly(Bare)
+call_backward_directly(Bare)
 
 
 def by_function(x):
@@ -130,7 +130,7 @@ def tiny_sites(what, count, target):
     models["`scale` on the input"] = with_rules(
         model, {"rules": {"r": {"kind": "scale", "input": "*", "factor": FACTOR}}}
     )
-    models["a bare node in Python"] = edited(model, nn.Tanh, internals.unchecked_apply(Bare))
+    models["a bare node in Python"] = edited(model, nn.Tanh, unchecked_apply(Bare))
     times = paired({key: lambda one=one: one(x).backward(ones) for key, one in models.items()}, 180, 100 // count)
     for key in list(models)[1:]:
         more = [(one - plain) * 1e6 / count for one, plain in zip(times[key], times["plain"], strict=True)]

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from gradsurgery._errors import RuleError, SurgeryWarning
 
 if TYPE_CHECKING:
-    from gradsurgery._attach.attachment import attach
-    from gradsurgery._autograd.custom import custom_gradient
+    from gradsurgery._autograd.custom.function import custom_gradient
     from gradsurgery._lightning.callback import GradSurgery
+    from gradsurgery._loop.attachment import attach
     from gradsurgery._plan.describe import explain
 
 __all__ = ["GradSurgery", "RuleError", "SurgeryWarning", "attach", "custom_gradient", "explain"]
@@ -16,8 +16,8 @@ __all__ = ["GradSurgery", "RuleError", "SurgeryWarning", "attach", "custom_gradi
 # Imported on first use, so that a plain loop or the command line does not wait for Lightning.
 _HOMES = {
     "GradSurgery": "_lightning.callback",
-    "attach": "_attach.attachment",
-    "custom_gradient": "_autograd.custom",
+    "attach": "_loop.attachment",
+    "custom_gradient": "_autograd.custom.function",
     "explain": "_plan.describe",
 }
 

@@ -20,7 +20,7 @@ class SurgeryWarning(UserWarning):
     __module__ = "gradsurgery"
 
 
-class Misfit(Exception):
+class Problem(Exception):
     """A cause and its fix, from code that does not know which rule it serves.
 
     `path` holds the keys, below the rule, of the value at fault.

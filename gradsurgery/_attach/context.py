@@ -10,14 +10,14 @@ from torch import Tensor
 from gradsurgery._autograd.aliases import AliasWatch
 from gradsurgery._errors import SurgeryWarning
 from gradsurgery._measure.ranks import Ranks
-from gradsurgery._torch import internals
+from gradsurgery._torch.scalers import loss_scale
 
 # Stands for the length of a run whose data is not loaded yet. At step 0 every length gives the same rules.
 ANY_LENGTH = 1
 
 
 @dataclass(frozen=True)
-class Setting:
+class HostInfo:
     """What a door, the callback or `attach`, knows about the run."""
 
     trains: bool = True  # False for evaluation, where only rules that change values hold.
@@ -34,7 +34,7 @@ class Setting:
 
 
 class Context:
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: HostInfo) -> None:
         self.setting = setting
         self.step = 0
         self.batch: Any = None
@@ -45,7 +45,7 @@ class Context:
         self._said: set[object] = set()
 
     def loss_scale(self) -> Tensor | None:
-        return None if self.setting.scaler is None else internals.loss_scale(self.setting.scaler)
+        return None if self.setting.scaler is None else loss_scale(self.setting.scaler)
 
     def warn(self, topic: object, message: str) -> None:
         """Once for each topic, and only on rank 0."""

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from gradsurgery._attach.context import Context
-from gradsurgery._errors import Misfit, RuleError
+from gradsurgery._errors import Problem, RuleError
 from gradsurgery._measure.gauges import Cosine, Gauge, Largest, Mean, Norm, Total
 from gradsurgery._measure.meter import Meter
 from gradsurgery._plan.plan import PlannedRule
 from gradsurgery._plan.sites import Site
-from gradsurgery._torch import internals
+from gradsurgery._torch.scalers import backward_seems_scaled
 
 _GAUGES: dict[str, type[Gauge]] = {"norm": Norm, "max": Largest, "mean": Mean, "total": Total, "cosine": Cosine}
 _MISSING_SCALER = (
@@ -37,7 +37,7 @@ class Progress(enum.IntEnum):
 
 class LiveSite:
     def __init__(self, live: "LiveRule", site: Site) -> None:
-        self.live, self.site = live, site
+        self.live, self.planned = live, site
         self.label = f"{live.planned.label}, at {site}"
         self.progress = Progress.UNCALLED
 
@@ -50,13 +50,13 @@ class LiveSite:
         context = self.live.context
         if context.may_miss_scaler:
             context.may_miss_scaler = False  # The search is slow, so only the first backward is judged.
-            if internals.backward_seems_scaled():
+            if backward_seems_scaled():
                 self.warn("scaler", _MISSING_SCALER)
         return context.loss_scale()
 
-    def error(self, misfit: Misfit | str) -> RuleError:
-        error = RuleError(f"{self.label}: {misfit}")
-        error.__cause__, error.__suppress_context__ = getattr(misfit, "__cause__", None), True
+    def error(self, problem: Problem | str) -> RuleError:
+        error = RuleError(f"{self.label}: {problem}")
+        error.__cause__, error.__suppress_context__ = getattr(problem, "__cause__", None), True
         return error
 
     def warn(self, topic: str, message: str) -> None:
@@ -74,7 +74,7 @@ class LiveRule:
         self.awaited: set[str] = set()  # Those that another rule holds frozen for a while.
         self.states: dict[str, dict[str, Any]] = {}
         self.gauges = {
-            tag: _GAUGES[how](meter) for tag, how in self.rule.tags([at.site.name for at in self.partners]).items()
+            tag: _GAUGES[how](meter) for tag, how in self.rule.tags([at.planned.name for at in self.partners]).items()
         }
         self.window = self.rule.window(context.setting.total_steps)
         self.is_active = False

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from gradsurgery._attach.checks.nonfinite import BackwardOrder, place_of_output, place_of_parameters
 from gradsurgery._attach.context import Context
 from gradsurgery._attach.live import LiveRule
-from gradsurgery._attach.nonfinite import BackwardOrder, place_of_output, place_of_parameters
 from gradsurgery._attach.probes import Probe
 from gradsurgery._measure.gauges import Largest, Mean, Norm
 from gradsurgery._measure.histogram import Counts, Histogram
@@ -36,7 +36,7 @@ def layers_of(index: ModelIndex) -> dict[Entry, list[Tensor]]:
     """The modules that own parameters, in model order."""
     layers: dict[Entry, list[Tensor]] = {}
     for entry in index.parameters:
-        layers.setdefault(entry.parent or index.root, []).append(entry.thing)
+        layers.setdefault(entry.parent or index.root, []).append(entry.member)
     return layers
 
 
@@ -47,7 +47,7 @@ class Monitor:
         every = setting.every_n_steps if log.every_n_steps is None else log.every_n_steps
         self.every_n_steps = every if setting.can_log and setting.trains else 0
         self._sees_parameters = setting.hides_gradients is None
-        self._gradients = PerParameter(meter, [entry.thing for entry in plan.index.parameters])
+        self._gradients = PerParameter(meter, [entry.member for entry in plan.index.parameters])
         self._modules = _grouped(self._gradients, "module_grad_norm", logged["modules"])
         self._parameters = _grouped(self._gradients, "parameter_grad_norm", logged["parameters"])
         self._layers = self._gradients.groups({layer.name: own for layer, own in layers_of(plan.index).items()})
@@ -56,10 +56,12 @@ class Monitor:
         if log.peaks and self.every_n_steps:
             self._peak = Peak(meter, self.every_n_steps, earlier._peak if earlier else None)
         self._loss_scale = Mean(meter)
-        self._updated = {id(entry.thing) for entry in logged["updates"]}
-        self._updates, self._weights = (PerParameter(meter, [one.thing for one in logged["updates"]]) for _ in range(2))
+        self._updated = {id(entry.member) for entry in logged["updates"]}
+        self._updates, self._weights = (
+            PerParameter(meter, [one.member for one in logged["updates"]]) for _ in range(2)
+        )
         self._ratios = [_grouped(part, "update_ratio", logged["updates"]) for part in (self._updates, self._weights)]
-        self._histograms = {id(entry.thing): (entry.name, Histogram(meter)) for entry in logged["histograms"]}
+        self._histograms = {id(entry.member): (entry.name, Histogram(meter)) for entry in logged["histograms"]}
         self._activations = {entry: Norm(meter) for entry in logged["activations"] if self.every_n_steps}
         self.order = BackwardOrder(plan.index)
         self.observers = {
@@ -175,7 +177,7 @@ class Monitor:
 
 def _grouped(part: PerParameter, family: str, entries: list[Entry]) -> Groups:
     below = {entry.name: parameters_below([entry]) if entry.is_module else [entry] for entry in entries}
-    return part.groups({f"{family}/{name}": [one.thing for one in members] for name, members in below.items()})
+    return part.groups({f"{family}/{name}": [one.member for one in members] for name, members in below.items()})
 
 
 def _known(values: dict[str, float | None]) -> dict[str, float]:

@@ -14,12 +14,13 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from gradsurgery._autograd.containers import tensors_in
 from gradsurgery._autograd.cut import rebase
 from gradsurgery._autograd.graph import nodes_behind, nodes_of_running_backward
+from gradsurgery._calls.containers import tensors_in
 from gradsurgery._errors import RuleError
-from gradsurgery._torch import internals
-from gradsurgery._torch.internals import Node, base_of, next_sequence_number, sequence_number, version
+from gradsurgery._torch.backward import NO_BACKWARD, backward_id
+from gradsurgery._torch.nodes import Node, next_sequence_number, sequence_number
+from gradsurgery._torch.versions import base_of, version
 
 _STALE = "gradsurgery.stale"
 
@@ -56,7 +57,7 @@ class AliasWatch:
         self.members: dict[int, _Member] = {}  # By the id of each watched base.
         self._marks = 0  # Nodes that were marked as stale since the last search in backward.
         self._changed_leaf: str | None = None
-        self._reviewed_backward = self._searched_backward = internals.NO_BACKWARD
+        self._reviewed_backward = self._searched_backward = NO_BACKWARD
 
     def link(self, old: Tensor, new: Tensor, label: str) -> None:
         """Note that `new` was just cut from `old`, by the rule and at the site that `label` names."""
@@ -98,7 +99,7 @@ class AliasWatch:
 
     def check(self) -> None:
         """The same for the running backward, whose loss may have been computed outside the model."""
-        backward = internals.backward_id()
+        backward = backward_id()
         if backward != self._reviewed_backward:
             self._reviewed_backward = backward
             if self.members or self._changed_leaf:
@@ -177,8 +178,8 @@ class AliasWatch:
                 self._marks += 1
 
     def _search_backward(self, _: object) -> None:
-        if self._searched_backward != internals.backward_id():
-            self._searched_backward, self._marks = internals.backward_id(), 0
+        if self._searched_backward != backward_id():
+            self._searched_backward, self._marks = backward_id(), 0
             self._search(nodes_of_running_backward())
 
     def _search(self, nodes: Iterable[Node]) -> None:

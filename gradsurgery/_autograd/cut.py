@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.compiler import is_compiling
 
-from gradsurgery._torch import internals
+from gradsurgery._torch.functions import call_backward_directly, unchecked_apply
+from gradsurgery._torch.modes import under_torch_func
+from gradsurgery._torch.versions import keeping_version
 
 
 class Cut(Function):
@@ -37,7 +39,7 @@ class Cut(Function):
 
 
 class EagerCut(Function):
-    """`Cut` of x itself, for callers who know that `internals.records_plainly()`."""
+    """`Cut` of x itself, for callers who know that `records_plainly()`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
@@ -53,7 +55,7 @@ class EagerCut(Function):
 
 
 class EagerHistory(EagerCut):
-    """`history_of`, for the same callers. With `hand_over_memory` it can become a `Graft` without a second node."""
+    """`history_of`, for the same callers."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
@@ -101,10 +103,10 @@ class _Rebase(Function):
 
 
 def _applier(function: type[Function]) -> Callable[..., Tensor]:
-    unchecked = internals.unchecked_apply(function)
+    unchecked = unchecked_apply(function)
 
     def apply(*args: Any) -> Tensor:
-        if is_compiling() or internals.under_torch_func():
+        if is_compiling() or under_torch_func():
             return function.apply(*args)
         return unchecked(*args)
 
@@ -113,9 +115,9 @@ def _applier(function: type[Function]) -> Callable[..., Tensor]:
 
 _cut = _applier(Cut)
 graft = _applier(Graft)
-eager_cut, eager_history = internals.unchecked_apply(EagerCut), internals.unchecked_apply(EagerHistory)
-internals.call_backward_directly(EagerCut)
-internals.call_backward_directly(EagerHistory)
+eager_cut, eager_history = unchecked_apply(EagerCut), unchecked_apply(EagerHistory)
+call_backward_directly(EagerCut)
+call_backward_directly(EagerHistory)
 
 
 def cut(x: Tensor, forward: Callable[[Tensor], Tensor] | None, backward: Callable[[Tensor], Tensor | None]) -> Tensor:
@@ -142,7 +144,7 @@ def history_of(x: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
 def rebase(stale: Tensor, current: Tensor) -> None:
     """Give `stale` the history of `current`, which has the same elements in the same memory."""
     # No element changes, so tensors that were saved from this memory stay valid.
-    with internals.keeping_version(stale):
+    with keeping_version(stale):
         _Rebase.apply(stale, current)
     # A view derives its history again when it sees a new version. Let it see the restored one now.
     _ = stale.grad_fn

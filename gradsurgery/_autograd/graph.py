@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
-from gradsurgery._torch.internals import Node, roots_of_running_backward, sequence_number
+from gradsurgery._torch.backward import roots_of_running_backward
+from gradsurgery._torch.nodes import Node, sequence_number
 
 
 def nodes_behind(tensors: Iterable[Tensor], since: int = 0) -> Iterator[Node]:

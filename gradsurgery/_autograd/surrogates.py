@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from gradsurgery._autograd.cut import placeholder
-from gradsurgery._errors import Misfit
+from gradsurgery._errors import Problem
 from gradsurgery._torch.tensors import widened
 
 
@@ -74,13 +74,13 @@ def rotation(source: Tensor, target: Tensor, dim: int | None = None) -> Tensor:
     The rotation trick of Fifty et al., "Restructuring Vector Quantization with the Rotation Trick".
     """
     if dim is None and source.dim() > 3:
-        raise Misfit(
+        raise Problem(
             f"`rotation` cannot tell which of {source.dim()} dimensions holds the vectors. "
             "Name it, as in `args: {dim: 1}` for the channels of images."
         )
     dim = -1 if dim is None else dim
     if not -source.dim() <= dim < source.dim():
-        raise Misfit(f"`rotation` has dim {dim}, but the tensor has {source.dim()} dimensions. Correct `args`.")
+        raise Problem(f"`rotation` has dim {dim}, but the tensor has {source.dim()} dimensions. Correct `args`.")
     x, fixed, goal = widened(source), widened(source.detach()), widened(target.detach())
     lengths = [vector.norm(dim=dim, keepdim=True) for vector in (fixed, goal)]
     start, end = fixed / lengths[0].clamp(min=1e-6), goal / lengths[1].clamp(min=1e-6)

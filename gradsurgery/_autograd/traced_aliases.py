@@ -13,8 +13,9 @@ from torch import Tensor
 
 from gradsurgery._autograd.aliases import edits_since, stale_read
 from gradsurgery._autograd.graph import nodes_of_running_backward
-from gradsurgery._torch import internals
-from gradsurgery._torch.internals import Node, base_of, sequence_number, version
+from gradsurgery._torch.compiler import is_traced
+from gradsurgery._torch.nodes import Node, sequence_number
+from gradsurgery._torch.versions import base_of, version
 
 _FAMILY = "_gradsurgery_family"
 _VIEW = re.compile(
@@ -39,7 +40,7 @@ class _Member:
 
 
 def link(old: Tensor, new: Tensor, label: str) -> None:
-    if not internals.is_traced(new):  # A debugging backend runs this on real tensors, which must not be held.
+    if not is_traced(new):  # A debugging backend runs this on real tensors, which must not be held.
         return
     base = base_of(old)
     family = getattr(base, _FAMILY, None) or [_Member(base)]

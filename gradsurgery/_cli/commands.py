@@ -39,9 +39,9 @@ def names(options: Namespace) -> str:
 
 
 def _about(entry: Entry, index: ModelIndex) -> tuple[str, str]:
-    thing, first = entry.thing, index.names_of[id(entry.thing)][0]
+    thing, first = entry.member, index.names_of[id(entry.member)][0]
     if entry.is_module:
-        size = sum(one.thing.numel() for one in parameters_below([entry]) if not nn.parameter.is_lazy(one.thing))
+        size = sum(one.member.numel() for one in parameters_below([entry]) if not nn.parameter.is_lazy(one.member))
         notes = [f"{size:,} parameter{'' if size == 1 else 's'}"] if size else []
         notes += [] if is_callable(thing) else ["no forward"]
     else:

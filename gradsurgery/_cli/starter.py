@@ -18,7 +18,7 @@ def starter(index: ModelIndex, model: str) -> str:
         f"#   gradsurgery check rules.yaml --model {model}",
         "# Patterns match whole names: `*` within a segment, `**` across segments, `[0-3]` a range.",
         "# The model's main parts (`gradsurgery names` lists all):",
-        *(f"#   {_quoted(part)} ({type(part.thing).__name__})" for part in parts[:_MOST_LISTED]),
+        *(f"#   {_quoted(part)} ({type(part.member).__name__})" for part in parts[:_MOST_LISTED]),
         *([f"#   and {len(parts) - _MOST_LISTED} more"] if len(parts) > _MOST_LISTED else []),
         "version: 1",
     ]

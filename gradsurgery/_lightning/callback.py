@@ -9,18 +9,18 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradsurgery._attach.patches import Patches, StandIn
-from gradsurgery._attach.strategies import has_static_graph
-from gradsurgery._attach.surgery import Surgery
+from gradsurgery._attach.checks.strategies import has_static_graph
+from gradsurgery._attach.engine import Engine
+from gradsurgery._attach.taps.patches import Patches, StandIn
 from gradsurgery._errors import RuleError
 from gradsurgery._lightning import internals
-from gradsurgery._lightning.editors import Fixed, Replayed, Watched
-from gradsurgery._lightning.evaluation import attach_for_evaluation, memory_in
-from gradsurgery._lightning.fit import Fit
-from gradsurgery._lightning.memory import Memory
+from gradsurgery._lightning.host import callbacks_of, is_a, ranks_of, wrapped_model
 from gradsurgery._lightning.past import Past
-from gradsurgery._lightning.setting import callbacks_of, is_a, ranks_of, wrapped_model
 from gradsurgery._lightning.steps import Steps, Trial
+from gradsurgery._session.evaluation import attach_for_evaluation, memory_in
+from gradsurgery._session.run_state import RunState
+from gradsurgery._session.session import Fit
+from gradsurgery._session.sources import Fixed, Replayed, Watched
 from gradsurgery._spec.history import History, read_history
 from gradsurgery._spec.load import Recorded, RuleFile, Rules, Spec, allowed_packages, load, source_of
 
@@ -57,9 +57,9 @@ class GradSurgery(_AnyCallback):
         # The rest lasts for one call of the Trainer.
         self._fit: Fit | None = None
         self._trial: Trial | None = None
-        self._evaluation: Surgery | None = None
-        self._loaded: Memory | None = None  # From the checkpoint that the call was given.
-        self._continued: Memory | None = None  # From the last fit, where this one goes on from its step.
+        self._evaluation: Engine | None = None
+        self._loaded: RunState | None = None  # From the checkpoint that the call was given.
+        self._continued: RunState | None = None  # From the last fit, where this one goes on from its step.
         self._is_fitting = False
         self._patches = Patches()
 
@@ -213,13 +213,13 @@ class GradSurgery(_AnyCallback):
         if self._trial is not None:
             self._leave_trial(self._trial)
         else:
-            self._loaded = Memory.from_state(state_dict)
+            self._loaded = RunState.from_state(state_dict)
 
-    def _memory(self) -> Memory:
+    def _memory(self) -> RunState:
         if self._fit is not None and self._fit.has_begun:
             return self._fit.remembered()
         earlier = self._continued if self._is_fitting else self._past.collect().weights
-        return self._loaded or earlier or Memory()
+        return self._loaded or earlier or RunState()
 
 
 class _Overheard(StandIn):

@@ -1,12 +1,9 @@
 """Every private name of Lightning and its event writer in use. `tests/lightning/` pins each."""
 
-import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 
 def logged_step(trainer: Trainer) -> int:
@@ -47,11 +44,3 @@ def tag_prefix(logger: Any) -> str:
 def event_file_of(summary_writer: Any) -> Any:
     """What takes whole events for a TensorBoard `SummaryWriter`. It is opened again if it was closed."""
     return summary_writer._get_file_writer()
-
-
-def write_records_with(event_file: Any, write: Callable[[Any, bytes], None]) -> None:
-    """Until it is closed, have `write` put each record into the file. A writer of another make is left alone."""
-    queue = getattr(event_file.event_writer, "_async_writer", None)
-    records: Any = getattr(queue, "_writer", None)
-    if type(records) is RecordWriter and "write" not in vars(records):
-        records.write = functools.partial(write, records._writer)

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import torch
 
-from gradsurgery._lightning.memory import Memory
+from gradsurgery._session.run_state import RunState
 
 
 class Past:
     """Under `ddp_spawn` a copy of the callback does the work, so this comes back in a file."""
 
     def __init__(self) -> None:
-        self.fit: Memory | None = None
-        self.weights: Memory | None = None  # Of the fit or the checkpoint that the model's weights last came from.
+        self.fit: RunState | None = None
+        self.weights: RunState | None = None  # Of the fit or the checkpoint that the model's weights last came from.
         self._owner = os.getpid()
         self._path = Path(tempfile.gettempdir(), f"gradsurgery-{uuid.uuid4().hex}.pt")
         weakref.finalize(self, _discard, self._path, self._owner)
@@ -34,7 +34,7 @@ class Past:
     def collect(self) -> "Past":
         if self._path.exists():
             both = torch.load(self._path, weights_only=True)
-            self.fit, self.weights = (one and Memory.from_state(one) for one in both)
+            self.fit, self.weights = (one and RunState.from_state(one) for one in both)
             _discard(self._path, self._owner)
         return self
 

@@ -6,21 +6,21 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
-from gradsurgery._attach.context import ANY_LENGTH, Setting
-from gradsurgery._attach.surgery import Surgery
+from gradsurgery._attach.context import ANY_LENGTH, HostInfo
+from gradsurgery._attach.engine import Engine
 from gradsurgery._lightning import internals
-from gradsurgery._lightning.memory import Memory
-from gradsurgery._lightning.setting import setting_of
-from gradsurgery._lightning.states import restore_states
+from gradsurgery._lightning.host import setting_of
 from gradsurgery._plan.index import ModelIndex
+from gradsurgery._session.rule_states import restore_states
+from gradsurgery._session.run_state import RunState
 from gradsurgery._spec.load import Spec
-from gradsurgery._torch.internals import is_unscaled
+from gradsurgery._torch.scalers import is_unscaled
 
 
 class Steps:
-    def __init__(self, trainer: Trainer, setting: Setting) -> None:
+    def __init__(self, trainer: Trainer, setting: HostInfo) -> None:
         self._trainer = trainer
-        self.surgery = Surgery(ModelIndex(trainer.lightning_module), setting)
+        self.surgery = Engine(ModelIndex(trainer.lightning_module), setting)
         self._is_in_step = False
 
     def begin_batch(self, batch: Any) -> None:
@@ -62,7 +62,7 @@ class Steps:
 class Trial(Steps):
     """A tuner's trial steps, under the rules of the step that the real run takes next. Nothing is logged or kept."""
 
-    def __init__(self, trainer: Trainer, spec: Spec, memory: Memory) -> None:
+    def __init__(self, trainer: Trainer, spec: Spec, memory: RunState) -> None:
         setting = setting_of(trainer, trains=True, total_steps=memory.total_steps or ANY_LENGTH)
         super().__init__(trainer, dataclasses.replace(setting, can_log=False))
         self._step = memory.steps_done

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from gradsurgery._plan.bulk import in_bulk
 from gradsurgery._plan.index import Entry, ModelIndex
 from gradsurgery._plan.plan import Plan, PlannedRule, make_plan
 from gradsurgery._plan.sites import Site
@@ -25,7 +24,6 @@ def explain(model: nn.Module, rules: Rules, *, allow_imports: Iterable[str] = ()
     return "\n".join([describe(plan), *(f"warning: {warning}" for warning in plan.warnings)])
 
 
-@in_bulk()
 def describe(plan: Plan) -> str:
     name = plan.spec.document.name
     origin = "" if name.startswith("<") else f" from {name}"
@@ -72,11 +70,11 @@ def _sites(sites: list[Site], index: ModelIndex) -> str:
 
 def _parameters(entries: list[Entry]) -> str:
     """A module stands for its parameters where all are chosen."""
-    things = {id(entry.thing) for entry in entries}
+    things = {id(entry.member) for entry in entries}
 
     @functools.cache
     def is_whole(entry: Entry) -> bool:
-        return all(map(is_whole, entry.children.values())) if entry.is_module else id(entry.thing) in things
+        return all(map(is_whole, entry.children.values())) if entry.is_module else id(entry.member) in things
 
     groups: dict[Entry, list[Entry]] = {}
     for entry in entries:

@@ -9,8 +9,7 @@ from typing import Any
 from torch import nn
 
 from gradsurgery._errors import RuleError
-from gradsurgery._plan.bulk import in_bulk
-from gradsurgery._torch import internals
+from gradsurgery._torch.modules import children, wrapped_module
 
 
 @dataclass(eq=False, slots=True)
@@ -18,7 +17,7 @@ class Entry:
     """One name of a module or a parameter. A shared one has several entries."""
 
     name: str
-    thing: Any
+    member: Any
     parent: "Entry | None"
     position: int
     key: str = ""  # The last segment of its name.
@@ -27,7 +26,7 @@ class Entry:
 
     @property
     def is_module(self) -> bool:
-        return isinstance(self.thing, nn.Module)
+        return isinstance(self.member, nn.Module)
 
     def ancestors(self) -> Iterator["Entry"]:
         entry = self.parent
@@ -37,7 +36,7 @@ class Entry:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    while (inner := internals.wrapped_module(module)) is not None:
+    while (inner := wrapped_module(module)) is not None:
         module = inner
     return module
 
@@ -57,7 +56,7 @@ def once_each(entries: Iterable[Entry]) -> list[Entry]:
     """In model order, with a shared module or parameter under the first of these names."""
     first: dict[int, Entry] = {}
     for entry in sorted(entries, key=lambda entry: entry.position):
-        first.setdefault(id(entry.thing), entry)
+        first.setdefault(id(entry.member), entry)
     return list(first.values())
 
 
@@ -68,7 +67,6 @@ def parameters_below(entries: Iterable[Entry]) -> list[Entry]:
 class ModelIndex:
     """Made once for a run: under FSDP2 a module shows other parameters while it is unsharded."""
 
-    @in_bulk()
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise RuleError(f"the model is a {type(model).__name__}. Pass an instance of `torch.nn.Module`.")
@@ -76,7 +74,7 @@ class ModelIndex:
         self.names_of: dict[int, list[Entry]] = {}
         self._positions_of_key: dict[str, list[int]] = {}
         self.root = self._add("", unwrapped(model), None)
-        self.model: nn.Module = self.root.thing
+        self.model: nn.Module = self.root.member
         self.parameters = parameters_below([self.root])
 
     def below(self, entry: Entry, key: str | None = None) -> list[Entry]:
@@ -89,7 +87,7 @@ class ModelIndex:
 
     @functools.cached_property
     def class_names(self) -> set[str]:
-        return {base.__name__ for one in {type(entry.thing) for entry in self.entries} for base in one.__mro__}
+        return {base.__name__ for one in {type(entry.member) for entry in self.entries} for base in one.__mro__}
 
     def _add(self, key: str, thing: Any, parent: Entry | None) -> Entry:
         name = "." if parent is None else key if parent.parent is None else f"{parent.name}.{key}"
@@ -98,10 +96,12 @@ class ModelIndex:
         self._positions_of_key.setdefault(key, []).append(entry.position)
         names = self.names_of.setdefault(id(thing), [])
         names.append(entry)
-        if isinstance(thing, nn.Module) and not (len(names) > 1 and any(up.thing is thing for up in entry.ancestors())):
+        if isinstance(thing, nn.Module) and not (
+            len(names) > 1 and any(up.member is thing for up in entry.ancestors())
+        ):
             for key, parameter in thing.named_parameters(recurse=False, remove_duplicate=False):
                 entry.children[key] = self._add(key, parameter, entry)
-            for key, child in internals.children(thing):
+            for key, child in children(thing):
                 entry.children[key] = self._add(key, unwrapped(child), entry)
         entry.end = len(self.entries)
         return entry

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterator
 
-from gradsurgery._errors import Misfit
+from gradsurgery._errors import Problem
 from gradsurgery._plan.index import Entry, ModelIndex
 
 ANY_DEPTH = "**"
@@ -20,11 +20,11 @@ class Segment:
         self._tokens: list[str | range] = []
         for token in _TOKEN.finditer(text):
             if token[0] in ("[", "]"):
-                raise Misfit("has a bracket that is no range. Write one like `[6-11]`, or give a list of patterns.")
+                raise Problem("has a bracket that is no range. Write one like `[6-11]`, or give a list of patterns.")
             if token[1] is not None and int(token[1]) > int(token[2] or token[1]):
-                raise Misfit(f"has the empty range {token[0]}. Put the smaller number first.")
+                raise Problem(f"has the empty range {token[0]}. Put the smaller number first.")
             if token[0].startswith(ANY_DEPTH) and text != ANY_DEPTH:
-                raise Misfit("has `**` inside a segment. Put dots around it, as in `**.bias`, or use `*`.")
+                raise Problem("has `**` inside a segment. Put dots around it, as in `**.bias`, or use `*`.")
             self._tokens.append(token[0] if token[1] is None else range(int(token[1]), int(token[2] or token[1]) + 1))
         self._letters = re.split(r"\[.*\]|[*?]", text)  # A name must hold each of these, which is quick to see.
         self.is_literal = all(isinstance(token, str) and token not in "*?" for token in self._tokens)
@@ -55,12 +55,12 @@ def segments(pattern: str) -> tuple[Segment, ...]:
     if pattern == ".":
         return ()
     if len(pattern) > LONGEST:
-        raise Misfit(f"is longer than the limit of {LONGEST} characters. Give a list of shorter patterns.")
+        raise Problem(f"is longer than the limit of {LONGEST} characters. Give a list of shorter patterns.")
     if pattern.startswith(tuple(_CURLY_QUOTES)):
-        raise Misfit("has curly quotes, which YAML takes for letters. Use straight ones.")
+        raise Problem("has curly quotes, which YAML takes for letters. Use straight ones.")
     texts = pattern.split(".")
     if "" in texts:
-        raise Misfit("has an empty segment. Remove the stray dot. The root alone is `.`, and any name is `**`.")
+        raise Problem("has an empty segment. Remove the stray dot. The root alone is `.`, and any name is `**`.")
     if texts[-1] == ANY_DEPTH:
         texts.append("*")  # At the end it spans at least one segment.
     return tuple(Segment(text) for at, text in enumerate(texts) if texts[at : at + 2] != [ANY_DEPTH, ANY_DEPTH])

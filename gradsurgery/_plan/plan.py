@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from gradsurgery._errors import Misfit
-from gradsurgery._plan.bulk import in_bulk
+from gradsurgery._errors import Problem
 from gradsurgery._plan.index import Entry, ModelIndex, once_each, parameters_below
 from gradsurgery._plan.patterns import matches
 from gradsurgery._plan.select import Selector, is_well_formed
@@ -46,7 +45,6 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
 
 
-@in_bulk()
 def make_plan(spec: Spec, index: ModelIndex) -> Plan:
     """Problems join those in `spec.document`, and the plan holds only if there are none."""
     plan, document = Plan(spec, index), spec.document
@@ -82,15 +80,15 @@ def check_without_model(spec: Spec) -> None:
         lists |= {(*path, str(place.site)): place.patterns, (*path, "exclude"): place.exclude}
         try:
             SiteMaker(place)
-        except Misfit as misfit:
-            _report(spec.document, path, misfit)
+        except Problem as problem:
+            _report(spec.document, path, problem)
     for path, patterns in lists.items():
         for at, pattern in enumerate(patterns):
             is_well_formed(pattern, (*path, at), spec.document)
 
 
-def _report(document: Document, path: Path, misfit: Misfit) -> None:
-    document.report((*path, *misfit.path), str(misfit))
+def _report(document: Document, path: Path, problem: Problem) -> None:
+    document.report((*path, *problem.path), str(problem))
 
 
 def _place_rule(planned: PlannedRule, selector: Selector, document: Document) -> None:
@@ -101,10 +99,10 @@ def _place_rule(planned: PlannedRule, selector: Selector, document: Document) ->
         planned.sites = _sites(rule, path, selector, document)
     for key, place in rule.partners().items():
         planned.partners[key] = _in_listed_order(_sites(place, (*path, key), selector, document), place, selector.index)
-        for misfit in rule.check_partners(key, [site.name for site in planned.partners[key]]):
-            _report(document, path, misfit)
-    for misfits in (_compounding(planned, selector.index), _unfit_parameters(planned), _unfit_modules(planned)):
-        if (first := next(misfits, None)) is not None:  # The first says what to change.
+        for problem in rule.check_partners(key, [site.name for site in planned.partners[key]]):
+            _report(document, path, problem)
+    for problems in (_compounding(planned, selector.index), _unfit_parameters(planned), _unfit_modules(planned)):
+        if (first := next(problems, None)) is not None:  # The first says what to change.
             _report(document, path, first)
     reaches_inside = rule.op is not None or (rule.counts_nested_once and rule.site == "module")
     if reaches_inside and len(document.problems) == before and not document.is_full:
@@ -123,8 +121,8 @@ def _sites(place: Place, path: Path, selector: Selector, document: Document) -> 
     try:
         maker = SiteMaker(place)
         return [maker.site(entry) for entry in entries]
-    except Misfit as misfit:
-        _report(document, path, misfit)
+    except Problem as problem:
+        _report(document, path, problem)
         return []
 
 
@@ -132,36 +130,36 @@ def _in_listed_order(sites: list[Site], place: Place, index: ModelIndex) -> list
     """Aggregators tell heads apart by position, so the file sets their order. Within one pattern the model does."""
     ranks: dict[int, int] = {}
     for rank, pattern in enumerate(place.patterns if sites else ()):
-        with contextlib.suppress(Misfit):  # Reported already.
+        with contextlib.suppress(Problem):  # Reported already.
             for entry in matches(pattern, index):
-                ranks.setdefault(id(entry.thing), rank)
+                ranks.setdefault(id(entry.member), rank)
     return sorted(sites, key=lambda site: ranks[id(site.module)])
 
 
-def _compounding(planned: PlannedRule, index: ModelIndex) -> Iterator[Misfit]:
+def _compounding(planned: PlannedRule, index: ModelIndex) -> Iterator[Problem]:
     if planned.rule.counts_nested_once:
         return
     called = {id(site.module): site for site in planned.sites if site.method or is_callable(site.module)}
     for site in called.values():
         for entry in index.names_of[id(site.module)]:
-            for outer in filter(None, (called.get(id(above.thing)) for above in entry.ancestors())):
-                yield Misfit(
+            for outer in filter(None, (called.get(id(above.member)) for above in entry.ancestors())):
+                yield Problem(
                     f"it matches {outer.name!r} and also {entry.name!r} inside it, so its effect would compound. "
                     "Narrow the pattern, or add 'type' or 'exclude'. To have both, write two rules.",
                     site.side,
                 )
 
 
-def _unfit_parameters(planned: PlannedRule) -> Iterator[Misfit]:
+def _unfit_parameters(planned: PlannedRule) -> Iterator[Problem]:
     for entry in planned.parameters:
         try:
-            if not nn.parameter.is_lazy(entry.thing):
-                planned.rule.check_parameter(entry.thing)
-        except Misfit as misfit:
-            yield Misfit(f"at {entry.name!r}, {misfit}", *misfit.path)
+            if not nn.parameter.is_lazy(entry.member):
+                planned.rule.check_parameter(entry.member)
+        except Problem as problem:
+            yield Problem(f"at {entry.name!r}, {problem}", *problem.path)
 
 
-def _unfit_modules(planned: PlannedRule) -> Iterator[Misfit]:
+def _unfit_modules(planned: PlannedRule) -> Iterator[Problem]:
     for site in planned.sites:
-        for misfit in planned.rule.check_module(site.module):
-            yield Misfit(f"{site.name!r} {misfit}", *misfit.path)
+        for problem in planned.rule.check_module(site.module):
+            yield Problem(f"{site.name!r} {problem}", *problem.path)

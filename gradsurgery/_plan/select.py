@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from gradsurgery._errors import Misfit, listed, shortened, suggest
+from gradsurgery._errors import Problem, listed, shortened, suggest
 from gradsurgery._plan.index import Entry, ModelIndex, once_each, with_all_below
 from gradsurgery._plan.patterns import LONGEST, matches, segments
 from gradsurgery._rules.base import Place
@@ -25,8 +25,8 @@ _HINTS = [
 def is_well_formed(pattern: str, path: Path, document: Document) -> bool:
     try:
         segments(pattern)
-    except Misfit as misfit:
-        document.report(path, f"the pattern {shortened(pattern)!r} {misfit}")
+    except Problem as problem:
+        document.report(path, f"the pattern {shortened(pattern)!r} {problem}")
         return False
     return True
 
@@ -103,9 +103,9 @@ class Selector:
     def _warn_of_shallow(self, pattern: str, named: list[Entry], path: Path, among: set[Entry] | None = None) -> None:
         if not pattern.startswith("*.") or len(pattern) >= LONGEST or any(entry.is_module for entry in named):
             return
-        things = {id(entry.thing) for entry in named}
+        things = {id(entry.member) for entry in named}
         deeper = (entry for entry in matches(f"*{pattern}", self.index) if among is None or entry in among)
-        missed = [entry.name for entry in once_each(deeper) if not entry.is_module and id(entry.thing) not in things]
+        missed = [entry.name for entry in once_each(deeper) if not entry.is_module and id(entry.member) not in things]
         if missed:
             found = f"{pattern!r} looks one level down only, and misses {listed(missed)}."
             self.warn(path, f"{found} For those too, write '*{pattern}'.")
@@ -117,14 +117,14 @@ class Selector:
             if parameters and named:
                 self._warn_of_shallow(pattern, named, where, among=found)
             left_out.update(named)
-        things = {id(entry.thing) for entry in with_all_below(left_out)}
-        kept = {entry for entry in found if id(entry.thing) not in things}
+        things = {id(entry.member) for entry in with_all_below(left_out)}
+        kept = {entry for entry in found if id(entry.member) not in things}
         if found and not kept:
             self._document.report(path, "'exclude' leaves nothing of what the patterns match. Narrow it.")
         return kept
 
     def _of_types(self, found: set[Entry], types: tuple[str, ...], path: Path) -> set[Entry]:
-        classes = {entry: type(_owner(entry).thing) for entry in found}
+        classes = {entry: type(_owner(entry).member) for entry in found}
         wanted = {name.rpartition(".")[2] for name in types}
         fitting = {one for one in set(classes.values()) if any(base.__name__ in wanted for base in one.__mro__)}
         known = self.index.class_names
@@ -150,7 +150,7 @@ def _owner(entry: Entry) -> Entry:
         return entry
     above = entry.ancestors()
     owner = next(above)
-    if isinstance(owner.thing, ParametrizationList):  # Weight norm moves a weight to `parametrizations.weight`.
+    if isinstance(owner.member, ParametrizationList):  # Weight norm moves a weight to `parametrizations.weight`.
         next(above, None)
         return next(above, owner)
     return owner

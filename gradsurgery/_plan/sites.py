@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from gradsurgery._autograd.arguments import Signature
-from gradsurgery._autograd.picks import Steps
-from gradsurgery._errors import Misfit, suggest
+from gradsurgery._calls.arguments import Signature
+from gradsurgery._calls.picks import Steps
+from gradsurgery._errors import Problem, suggest
 from gradsurgery._plan.index import Entry
 from gradsurgery._rules.base import Place
 from gradsurgery._torch import ops
@@ -26,7 +26,7 @@ class Site:
 
     @property
     def module(self) -> nn.Module:
-        return self.entry.thing
+        return self.entry.member
 
     @property
     def name(self) -> str:
@@ -58,7 +58,7 @@ class SiteMaker:
             function = ops.op_named(place.op)
             if function is None:
                 hint = suggest(place.op, ops.known_ops(), otherwise="Name one such as `round` or `relu`.")
-                raise Misfit(f"{place.op!r} is no torch function that a rule can see. {hint}", "op")
+                raise Problem(f"{place.op!r} is no torch function that a rule can see. {hint}", "op")
             self._op = ops.spelling_of(function).op
             self._op_signature = _signature_of_op(function)
 
@@ -76,24 +76,24 @@ class SiteMaker:
             for steps in self._picks:
                 try:
                     signature.check(steps)
-                except Misfit as misfit:
-                    raise Misfit(f"at {entry.name!r}, {misfit}", "pick") from None
+                except Problem as problem:
+                    raise Problem(f"at {entry.name!r}, {problem}", "pick") from None
         return Site(entry, str(place.site), place.method, self._op, self._picks or None, signature)
 
 
 def _callable(entry: Entry, name: str) -> Callable[..., Any]:
-    module = entry.thing
+    module = entry.member
     # A property is not read: that could move state, and no attribute can stand in for it.
     found = None if isinstance(getattr(type(module), name, None), property) else getattr(module, name, None)
     if isinstance(found, nn.Module):
-        raise Misfit(f"{name!r} of {entry.name!r} is a module. Put it in the pattern, and remove 'method'.", "method")
+        raise Problem(f"{name!r} of {entry.name!r} is a module. Put it in the pattern, and remove 'method'.", "method")
     if not callable(found) or name.startswith("__"):
         own = [one for one in dir(module) if not hasattr(nn.Module, one) and one not in entry.children]
         known = [
             "forward",
             *(one for one in own if callable(vars(module).get(one, getattr(type(module), one, None)))),
         ]
-        raise Misfit(f"{entry.name!r} has no method or callable attribute {name!r}. {suggest(name, known)}", "method")
+        raise Problem(f"{entry.name!r} has no method or callable attribute {name!r}. {suggest(name, known)}", "method")
     return found
 
 

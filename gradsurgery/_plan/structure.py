@@ -25,7 +25,7 @@ def first_level_with_several(index: ModelIndex) -> list[Entry]:
 
 def outermost_called(entry: Entry) -> list[Entry]:
     """A ModuleList is never called, so its members stand for it."""
-    return [entry] if is_callable(entry.thing) else called_below(entry)
+    return [entry] if is_callable(entry.member) else called_below(entry)
 
 
 def called_below(entry: Entry) -> list[Entry]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradsurgery._errors import Misfit
+from gradsurgery._errors import Problem
 from gradsurgery._rules.base import Run
 
 # Listed here, so that a name can be checked, and completed in an editor, without TorchJD.
@@ -29,20 +29,20 @@ def build(name: str, args: dict[str, Any], matrix: Tensor) -> Any:
     try:
         from torchjd import aggregation
     except ImportError:
-        raise Misfit(f"{name!r} is an aggregator of TorchJD, which is not installed. {_INSTALL}", "with") from None
+        raise Problem(f"{name!r} is an aggregator of TorchJD, which is not installed. {_INSTALL}", "with") from None
     kind = next((getattr(aggregation, one) for one in dir(aggregation) if one.lower() == name), None)
     if kind is None:
-        raise Misfit(f"the installed TorchJD has no {name!r}. {_INSTALL}", "with")
+        raise Problem(f"the installed TorchJD has no {name!r}. {_INSTALL}", "with")
     defaults: dict[str, dict[str, Any]] = {"cagrad": {"c": 0.5}, "nashmtl": {"n_tasks": len(matrix)}}
     try:
         options = {key: _option(one, matrix) for key, one in args.items()}
         return kind(**defaults.get(name, {}) | options)
     except ImportError as error:
-        raise Misfit(f"{name!r} needs a package that is not installed: {error} {_INSTALL}", "with") from None
+        raise Problem(f"{name!r} needs a package that is not installed: {error} {_INSTALL}", "with") from None
     except Exception as error:
         takes = ", ".join(inspect.signature(kind).parameters) or "nothing"
         cause = str(error).rstrip(".")
-        raise Misfit(f"TorchJD refuses the `args` of {name!r}: {cause}. It takes {takes}.", "args") from None
+        raise Problem(f"TorchJD refuses the `args` of {name!r}: {cause}. It takes {takes}.", "args") from None
 
 
 def _option(value: Any, matrix: Tensor) -> Any:
@@ -128,7 +128,7 @@ def _call(name: str, aggregator: Any, matrix: Tensor, seed: int) -> Tensor:
             return aggregator(matrix)
     except Exception as error:
         cause = str(error).rstrip(".")
-        raise Misfit(f"TorchJD's {name!r} failed on {len(matrix)} heads: {cause}. Check `args`.", "args") from error
+        raise Problem(f"TorchJD's {name!r} failed on {len(matrix)} heads: {cause}. Check `args`.", "args") from error
 
 
 @contextmanager

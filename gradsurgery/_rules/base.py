@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from gradsurgery._errors import Misfit, listed
+from gradsurgery._errors import Problem, listed
 from gradsurgery._rules.fields import Flag, Keys, Name, Names, SomeNames, StepCount
 from gradsurgery._rules.part import Part
 from gradsurgery._rules.schedule import Schedule, in_steps
@@ -90,39 +90,41 @@ class Rule(Place):
     """The first step on which it no longer holds."""
 
     @classmethod
-    def check_keys(cls, keys: Collection[str]) -> Iterator[Misfit]:
+    def check_keys(cls, keys: Collection[str]) -> Iterator[Problem]:
         """Problems that show in which keys are given, whatever their values."""
         sites = [site for site in SITES if site in keys]
         choices = listed(cls.sites)
         if not sites:
-            yield Misfit(f"it does not say where to act. Add one of the keys {choices}.")
+            yield Problem(f"it does not say where to act. Add one of the keys {choices}.")
         for site in sites:
             if site not in cls.sites:
-                yield Misfit(f"this kind has no site {site!r}. Use {choices}.", site)
+                yield Problem(f"this kind has no site {site!r}. Use {choices}.", site)
         if len(sites) > 1:
-            yield Misfit(f"it has the sites {listed(sites)}. Keep one, and give each other its own rule.", sites[1])
+            yield Problem(f"it has the sites {listed(sites)}. Keep one, and give each other its own rule.", sites[1])
         if sites == ["parameter"]:
             for key in ("pick", "method", "op"):
                 if key in keys:
-                    yield Misfit(f"{key!r} narrows calls, and means nothing for 'parameter'. Remove it.", key)
+                    yield Problem(f"{key!r} narrows calls, and means nothing for 'parameter'. Remove it.", key)
         if sites == ["module"] and "pick" in keys and not cls.picks_on_module:
-            yield Misfit("'pick' means nothing for the whole call of a module. Remove it.", "pick")
+            yield Problem("'pick' means nothing for the whole call of a module. Remove it.", "pick")
 
-    def check(self) -> Iterator[Misfit]:
+    def check(self) -> Iterator[Problem]:
         """Problems among values that are each valid."""
         if type(self.from_step) is type(self.until_step) and self.is_empty_window(100):
-            yield Misfit("'until_step' is not after 'from_step', so the rule would never hold. Raise it.", "until_step")
+            yield Problem(
+                "'until_step' is not after 'from_step', so the rule would never hold. Raise it.", "until_step"
+            )
 
     def effect(self) -> str:
         """What the rule does at its sites, in words."""
         raise NotImplementedError
 
     def check_parameter(self, parameter: Tensor) -> None:
-        """Raise a Misfit if the rule does not fit this parameter's shape."""
+        """Raise a Problem if the rule does not fit this parameter's shape."""
         if self.part is not None:
             self.part.runs(tuple(parameter.shape))
 
-    def check_module(self, module: torch.nn.Module) -> Iterator[Misfit]:
+    def check_module(self, module: torch.nn.Module) -> Iterator[Problem]:
         """What a matched module lacks. Each message continues its name."""
         return iter(())
 
@@ -130,7 +132,7 @@ class Rule(Place):
         """Calls that the rule names apart from its site, by their key."""
         return {}
 
-    def check_partners(self, key: str, names: list[str]) -> Iterator[Misfit]:
+    def check_partners(self, key: str, names: list[str]) -> Iterator[Problem]:
         return iter(())
 
     def tags(self, partners: list[str]) -> dict[str, str]:

@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from gradsurgery._errors import Misfit, RuleError, suggest
+from gradsurgery._errors import Problem, RuleError, suggest
 from gradsurgery._rules.base import Rule
 from gradsurgery._rules.fields import Keys
 from gradsurgery._rules.references import Reference
-from gradsurgery._torch import internals
+from gradsurgery._torch.checkpoints import is_checkpoint_signal
 
 
 class CallingRule(Rule):
@@ -31,26 +31,26 @@ class CallingRule(Rule):
                 raise ValueError(f"has {key!r}, which {str(info.data['callee'])!r} does not take. {hint}")
         return form.model_validate(args).model_dump(exclude_unset=True)
 
-    def check(self) -> Iterator[Misfit]:
+    def check(self) -> Iterator[Problem]:
         yield from super().check()
         if self.enabled and not self.callee.is_built_in:
             try:
                 self.check_own()
-            except Misfit as misfit:
-                yield Misfit(str(misfit), *(misfit.path or [type(self).model_fields["callee"].alias or ""]))
+            except Problem as problem:
+                yield Problem(str(problem), *(problem.path or [type(self).model_fields["callee"].alias or ""]))
 
     def check_own(self) -> None:
-        """Raise a Misfit if the user's object cannot serve this kind."""
+        """Raise a Problem if the user's object cannot serve this kind."""
 
     def call_own(self, *leading: Any) -> Any:
         try:
             return self.callee.target(*leading, **self.args)
-        except (Misfit, RuleError):
+        except (Problem, RuleError):
             raise
         except Exception as error:
-            if internals.is_checkpoint_signal(error):
+            if is_checkpoint_signal(error):
                 raise
-            raise Misfit(f"{self.callee} raised {type(error).__name__}: {error}") from error
+            raise Problem(f"{self.callee} raised {type(error).__name__}: {error}") from error
 
     @property
     def call_in_words(self) -> str:

@@ -7,12 +7,13 @@ import torch
 from pydantic import field_validator
 from torch import Tensor
 
-from gradsurgery._errors import Misfit, listed
+from gradsurgery._errors import Problem, listed
 from gradsurgery._rules.base import Gradient, GradientRule, Run
 from gradsurgery._rules.fields import AnyCase, Integer, Number, Positive
 from gradsurgery._rules.percentile import add_and_find
 from gradsurgery._rules.schedule import VaryingPositive
-from gradsurgery._torch import internals, norms, shards
+from gradsurgery._torch import norms, shards
+from gradsurgery._torch.foreach import multiply_alike, multiply_each
 from gradsurgery._torch.tensors import gradients_of, widened
 
 _LIMITS = ("norm", "value", "adaptive", "percentile")
@@ -43,25 +44,25 @@ class Clip(GradientRule):
         return percentile
 
     @classmethod
-    def check_keys(cls, keys: Collection[str]) -> Iterator[Misfit]:
+    def check_keys(cls, keys: Collection[str]) -> Iterator[Problem]:
         yield from super().check_keys(keys)
         limits = [key for key in _LIMITS if key in keys]
         if not limits:
-            yield Misfit(f"it has no limit. Add one of {listed(_LIMITS)}.")
+            yield Problem(f"it has no limit. Add one of {listed(_LIMITS)}.")
         elif len(limits) > 1:
-            yield Misfit(f"it has the limits {listed(limits)}. Keep one, and give each other its own rule.", limits[1])
+            yield Problem(f"it has the limits {listed(limits)}. Keep one, and give each other its own rule.", limits[1])
         elif limits[0] in ("adaptive", "percentile") and ("input" in keys or "output" in keys):
-            yield Misfit(f"{limits[0]!r} is for parameters only. On an activation, use 'norm' or 'value'.", limits[0])
+            yield Problem(f"{limits[0]!r} is for parameters only. On an activation, use 'norm' or 'value'.", limits[0])
         if "dim" in keys and "adaptive" not in keys:
-            yield Misfit("'dim' belongs to 'adaptive'. Remove it.", "dim")
+            yield Problem("'dim' belongs to 'adaptive'. Remove it.", "dim")
 
     def check_parameter(self, parameter: Tensor) -> None:
         if self.adaptive is not None and parameter.dim() > 1 and not -parameter.dim() <= self.dim < parameter.dim():
-            raise Misfit(
+            raise Problem(
                 f"'dim' is {self.dim}, but the shape is {tuple(parameter.shape)}. Choose one of its dimensions.", "dim"
             )
         if self.value is not None and parameter.is_complex():
-            raise Misfit("'value' cannot limit a complex gradient. Use 'norm', or exclude this parameter.", "value")
+            raise Problem("'value' cannot limit a complex gradient. Use 'norm', or exclude this parameter.", "value")
 
     @property
     def keeps_state(self) -> bool:
@@ -111,7 +112,7 @@ class Clip(GradientRule):
         else:
             size, rank = norms.joint_norm_of_alike(grads) if alike else norms.joint_norm(grads), self.percentile
             limit = float(run.number("norm")) if rank is None else add_and_find(run.state(""), size, rank)
-            multiply = internals.multiply_alike if alike else internals.multiply_each
+            multiply = multiply_alike if alike else multiply_each
             if not size.is_cpu:  # Asking whether it clips would wait for the device.
                 multiply(elements, _factor(size, limit))
             elif limit < (number := float(size)) < torch.inf:

@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from gradsurgery._errors import Misfit, suggest
+from gradsurgery._errors import Problem, suggest
 from gradsurgery._rules import aggregators
 from gradsurgery._rules.base import Place, Run
 from gradsurgery._rules.callers import CallingRule
@@ -42,13 +42,13 @@ class Combine(CallingRule):
     callee: Annotated[Named, reference_to(_BUILT_INS), names_one_of(_BUILT_INS)] = Field(alias="with")
     """`sum`, `balance`, a TorchJD aggregator in lower case, or a function from a (heads, n) matrix to n values."""
 
-    def check(self) -> Iterator[Misfit]:
+    def check(self) -> Iterator[Problem]:
         yield from super().check()
         if self.enabled and self.callee.name in aggregators.NAMES:
             try:
                 aggregators.build(self.callee.name, self.args, torch.eye(2, device="cpu"))
-            except Misfit as misfit:
-                yield misfit
+            except Problem as problem:
+                yield problem
 
     def check_own(self) -> None:
         check_arguments(self.callee, 1, self.args)
@@ -56,21 +56,25 @@ class Combine(CallingRule):
     def partners(self) -> dict[str, Place]:
         return {"heads": Place.model_validate({"input": self.heads})}
 
-    def check_partners(self, key: str, names: list[str]) -> Iterator[Misfit]:
+    def check_partners(self, key: str, names: list[str]) -> Iterator[Problem]:
         if len(names) == 1:
-            yield Misfit(f"'heads' matches only {names[0]!r}. Name at least two modules.", "heads")
+            yield Problem(f"'heads' matches only {names[0]!r}. Name at least two modules.", "heads")
         elif names and self.callee.name in aggregators.NAMES:
             try:
                 aggregators.try_out(self.callee.name, self.args, len(names))
-            except Misfit as misfit:
-                yield misfit
+            except Problem as problem:
+                yield problem
         weights = self.args.get("weights") if self.callee.name == "balance" else None
         if weights is None or not names:
             return
         for name in sorted(weights.keys() - names):
-            yield Misfit(f"'weights' names {name!r}, which is no head. {suggest(name, names)}", "args", "weights", name)
+            yield Problem(
+                f"'weights' names {name!r}, which is no head. {suggest(name, names)}", "args", "weights", name
+            )
         if weights.keys() < set(names) or not sum(weights.values()):
-            yield Misfit(f"'weights' needs a number for each of {names}, not all 0. Add the others.", "args", "weights")
+            yield Problem(
+                f"'weights' needs a number for each of {names}, not all 0. Add the others.", "args", "weights"
+            )
 
     @property
     def keeps_state(self) -> bool:
@@ -102,7 +106,7 @@ class Combine(CallingRule):
     def _own(self, matrix: Tensor) -> Tensor:
         merged = self.call_own(matrix)
         if not isinstance(merged, Tensor) or merged.shape != matrix.shape[1:]:
-            raise Misfit(
+            raise Problem(
                 f"{self.callee} gave {form_of(merged)} for a matrix of shape {tuple(matrix.shape)}. "
                 "Return one value per column."
             )

@@ -9,10 +9,10 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.autograd import Function
 
-from gradsurgery._autograd.arguments import Args, Kwargs, Signature
-from gradsurgery._autograd.containers import tensors_in
-from gradsurgery._autograd.custom import CustomGradient
-from gradsurgery._errors import Misfit, suggest
+from gradsurgery._autograd.custom.function import CustomGradient
+from gradsurgery._calls.arguments import Args, Kwargs, Signature
+from gradsurgery._calls.containers import tensors_in
+from gradsurgery._errors import Problem, suggest
 from gradsurgery._rules.callers import CallingRule
 from gradsurgery._rules.fields import Names
 from gradsurgery._rules.references import Named, names_one_of, reference_to
@@ -43,21 +43,21 @@ class SwapFunction(CallingRule):
         target = self.callee.target
         if isinstance(target, CustomGradient):
             if target.registered_backward is None:
-                raise Misfit(f"{self.callee} has no backward. Define one under `@{target.name}.backward`.")
+                raise Problem(f"{self.callee} has no backward. Define one under `@{target.name}.backward`.")
         elif not (inspect.isclass(target) and issubclass(target, Function)):
-            raise Misfit(
+            raise Problem(
                 f"{self.callee} is neither a subclass of `torch.autograd.Function` nor a `custom_gradient`. "
                 "Name the class itself, or decorate your function with `@custom_gradient`."
             )
         elif target.backward is Function.backward and target.vjp is Function.vjp:
-            raise Misfit(f"{self.callee} has no backward. Add a static method `backward(ctx, grad)`.")
+            raise Problem(f"{self.callee} has no backward. Add a static method `backward(ctx, grad)`.")
         takes_keywords = isinstance(target, CustomGradient) and self.signature.open_ended
         for key in self.args:
             if key not in self.signature.names and not takes_keywords:
                 hint = suggest(key, self.signature.names)
-                raise Misfit(f"the forward of {self.callee} has no argument {key!r}. {hint}", "args", key)
+                raise Problem(f"the forward of {self.callee} has no argument {key!r}. {hint}", "args", key)
 
-    def check_module(self, module: nn.Module) -> Iterator[Misfit]:
+    def check_module(self, module: nn.Module) -> Iterator[Problem]:
         for name in self.parameters:
             path, _, last = name.rpartition(".")
             try:
@@ -69,7 +69,7 @@ class SwapFunction(CallingRule):
                 found = False
             if not found:
                 known = [key for key, _ in (*module.named_parameters(), *module.named_buffers())]
-                yield Misfit(
+                yield Problem(
                     f"has no parameter {name!r}. {suggest(name, known) if known else 'It has none.'}", "parameters"
                 )
 
@@ -90,9 +90,9 @@ class SwapFunction(CallingRule):
             return target(*inputs, **options)
         inputs, options = signature.positioned(inputs, options)
         if options:
-            raise Misfit(f"a Function takes no keywords, so make {next(iter(options))!r} positional in {self.callee}.")
+            raise Problem(f"a Function takes no keywords, so make {next(iter(options))!r} positional in {self.callee}.")
         if any(len(path) > 1 and tensor.requires_grad for path, tensor in tensors_in(inputs)):
-            raise Misfit(
+            raise Problem(
                 "the call has a container of tensors, and a Function gives those no gradient. "
                 "Put the rule on a module or method that receives them one by one."
             )
@@ -108,7 +108,7 @@ class SwapFunction(CallingRule):
             if not (key in defaults and _is_same(value, defaults[key])) or (key in names and key not in self.args)
         }
         for key in kwargs.keys() & self.args.keys():
-            raise Misfit(f"{key!r} comes from the call and also from `args`. Remove it from `args`.")
+            raise Problem(f"{key!r} comes from the call and also from `args`. Remove it from `args`.")
         # Options that the function declares stay keywords, so that `parameters` can come before them.
         waiting = original.names[len(args) : original.positional]
         while waiting and (waiting[-1] not in kwargs or self._takes_later(waiting[-1], original)):
@@ -128,7 +128,7 @@ class SwapFunction(CallingRule):
             return args
         absent = original.names[len(args) : names.index(first)]
         if len(args) + len(absent) != names.index(first) or not all(name in original.defaults for name in absent):
-            raise Misfit(
+            raise Problem(
                 f"the forward of {self.callee} takes ({', '.join(names)}), but the call has {len(args)} argument(s) "
                 f"before `parameters`, so {first!r} would land in the wrong place. Take the call's arguments first, "
                 "then the parameters in their order."
@@ -141,7 +141,7 @@ class SwapFunction(CallingRule):
         missing = [name for name in later if name not in (*options, *signature.defaults, "needs_grad")]
         unknown = [name for name in options if name not in later]
         if missing or (not signature.open_ended and (unknown or count > signature.positional)):
-            raise Misfit(
+            raise Problem(
                 f"the forward of {self.callee} takes ({', '.join(signature.names)}), but gets {from_call} "
                 f"argument(s) from the call, {count - from_call} from `parameters`, and the keywords "
                 f"{list(options)}. Make its signature, `parameters` and `args` agree."

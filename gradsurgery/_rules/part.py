@@ -7,7 +7,7 @@ import torch
 from pydantic import model_validator
 from torch import Tensor
 
-from gradsurgery._errors import Misfit
+from gradsurgery._errors import Problem
 from gradsurgery._rules.fields import Flag, Integer, Keys
 from gradsurgery._torch import shards
 
@@ -43,7 +43,7 @@ class Part(Keys):
     def runs(self, shape: tuple[int, ...]) -> list[tuple[int, int]]:
         """The chosen positions, as rising (start, stop) pairs."""
         if not -len(shape) <= self.dim < len(shape):
-            raise Misfit(
+            raise Problem(
                 f"`slice` has dim {self.dim}, but the shape is {tuple(shape)}. Choose one of its dimensions.", "slice"
             )
         size = shape[self.dim]
@@ -55,14 +55,14 @@ class Part(Keys):
             outside = [index for index in self.indices if not -size <= index < size]
             pairs = [] if outside else [(at, at + 1) for at in sorted({index % size for index in self.indices})]
         if outside:
-            raise Misfit(
+            raise Problem(
                 f"`slice` is out of range: {outside[0]} lies outside dimension {self.dim} of {tuple(shape)}.", "slice"
             )
         if self.invert and pairs[0][0] < pairs[0][1]:
             pairs = list(zip([0] + [stop for _, stop in pairs], [start for start, _ in pairs] + [size], strict=True))
         pairs = [(start, stop) for start, stop in pairs if start < stop]
         if not pairs:
-            raise Misfit(
+            raise Problem(
                 f"`slice` is empty on shape {tuple(shape)}. Give at least one position; `stop` is exclusive.", "slice"
             )
         return pairs

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator, ValidationInfo, WithJsonSchema
 
-from gradsurgery._errors import Misfit, suggest
+from gradsurgery._errors import Problem, suggest
 from gradsurgery._rules.fields import Keys, shown
 
 _IMPORT = re.compile(r"([^\W\d]\w*(?:\.\w+)*):(\S+)")
@@ -122,7 +122,7 @@ class NoOptions(Keys):
 def check_arguments(reference: Reference, leading: int, args: Mapping[str, Any]) -> None:
     """Refuse an object that cannot be called with `leading` positional arguments and then `args`."""
     if not callable(reference.target):
-        raise Misfit(f"{reference} is a {type(reference.target).__name__}, which cannot be called. Name a function.")
+        raise Problem(f"{reference} is a {type(reference.target).__name__}, which cannot be called. Name a function.")
     try:
         signature = inspect.signature(reference.target)
     except (TypeError, ValueError):
@@ -130,7 +130,7 @@ def check_arguments(reference: Reference, leading: int, args: Mapping[str, Any])
     try:
         signature.bind(*[None] * leading, **args)
     except TypeError as error:
-        raise Misfit(
+        raise Problem(
             f"{reference} cannot be called with {leading} argument(s) and `args`: {error}. "
             f"Its parameters are ({', '.join(signature.parameters)}).",
             "args",

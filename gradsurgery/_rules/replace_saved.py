@@ -9,7 +9,7 @@ from pydantic import Field
 
 from gradsurgery._autograd.saved.codecs import BFloat16, Codec, Float16, Integers
 from gradsurgery._autograd.saved.users_own import UsersOwn
-from gradsurgery._errors import Misfit
+from gradsurgery._errors import Problem
 from gradsurgery._rules.callers import CallingRule
 from gradsurgery._rules.references import Named, NoOptions, check_arguments, names_one_of, reference_to
 
@@ -41,11 +41,11 @@ class ReplaceSaved(CallingRule):
         target = self.callee.target
         packs = all(callable(getattr(target, method, None)) for method in ("pack", "unpack"))
         if inspect.isclass(target) and not packs:
-            raise Misfit(f"{self.callee} is a class without `pack(tensor)` and `unpack(packed)`. Add both.")
+            raise Problem(f"{self.callee} is a class without `pack(tensor)` and `unpack(packed)`. Add both.")
         if inspect.isclass(target) or not packs:
             check_arguments(self.callee, 0 if packs else 1, self.args)
         elif self.args:
-            raise Misfit(f"{self.callee} is already built, so it takes no `args`. Name its class.", "args")
+            raise Problem(f"{self.callee} is already built, so it takes no `args`. Name its class.", "args")
 
     def effect(self) -> str:
         return f"holds {_WHAT[str(self.site)]} as {self.call_in_words} until backward"

@@ -7,12 +7,13 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from gradsurgery._errors import Misfit
+from gradsurgery._errors import Problem
 from gradsurgery._rules.base import Gradient, GradientRule, Run
 from gradsurgery._rules.fields import Number
 from gradsurgery._rules.part import Part
 from gradsurgery._rules.schedule import Varying
-from gradsurgery._torch import internals, shards
+from gradsurgery._torch import shards
+from gradsurgery._torch.foreach import multiply_each
 from gradsurgery._torch.tensors import gradients_of, widened
 
 # Optimizers that divide by the gradient's own size, or take only its sign.
@@ -51,12 +52,12 @@ class Scale(GradientRule):
     """Only this part of the tensor."""
 
     @classmethod
-    def check_keys(cls, keys: Collection[str]) -> Iterator[Misfit]:
+    def check_keys(cls, keys: Collection[str]) -> Iterator[Problem]:
         yield from super().check_keys(keys)
         if "factor" not in keys and "forward_factor" not in keys:
-            yield Misfit("it has no factor. Add 'factor', 'forward_factor' or both.")
+            yield Problem("it has no factor. Add 'factor', 'forward_factor' or both.")
         if "forward_factor" in keys and "parameter" in keys:
-            yield Misfit(
+            yield Problem(
                 "'forward_factor' is for activations. Remove it, or use the site 'input' or 'output'.",
                 "forward_factor",
             )
@@ -105,7 +106,7 @@ class Scale(GradientRule):
             for grad in grads:
                 grad.zero_()
         else:
-            internals.multiply_each([shards.local(grad) for grad in grads if not grad.is_sparse], factor)
+            multiply_each([shards.local(grad) for grad in grads if not grad.is_sparse], factor)
             for grad in grads:
                 if grad.is_sparse:
                     grad.mul_(factor)

@@ -7,18 +7,11 @@ from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor
 
 from gradsurgery._autograd import surrogates
-from gradsurgery._errors import Misfit, listed
+from gradsurgery._errors import Problem, listed
 from gradsurgery._rules.base import SITES, Place
 from gradsurgery._rules.callers import CallingRule
 from gradsurgery._rules.fields import Bound, Integer, Keys, Positive
-from gradsurgery._rules.references import (
-    Named,
-    NoOptions,
-    Reference,
-    check_arguments,
-    names_one_of,
-    reference_to,
-)
+from gradsurgery._rules.references import Named, NoOptions, Reference, check_arguments, names_one_of, reference_to
 from gradsurgery._torch.tensors import form_of
 
 _NARROWINGS = ("exclude", "type", "pick", "method", "op")
@@ -95,28 +88,28 @@ class Transfer(CallingRule):
     """The gradient is as if target = through(source): a built-in, or `package.module:name`."""
 
     @classmethod
-    def check_keys(cls, keys: Collection[str]) -> Iterator[Misfit]:
+    def check_keys(cls, keys: Collection[str]) -> Iterator[Problem]:
         if "source" not in keys and "target" not in keys:
             if any(site in keys for site in SITES):
                 yield from super().check_keys(keys)
             else:
-                yield Misfit("it does not say where to act. Add 'module', or 'source' and 'target'.")
+                yield Problem("it does not say where to act. Add 'module', or 'source' and 'target'.")
             return
         for end in ("source", "target"):
             if end not in keys:
-                yield Misfit(f"it has no {end!r}. Add it, or use 'module' for the input and output of one module.")
+                yield Problem(f"it has no {end!r}. Add it, or use 'module' for the input and output of one module.")
         for key in keys:
             if key in SITES:
-                yield Misfit(f"{key!r} cannot stand beside 'source' and 'target'. Keep one form.", key)
+                yield Problem(f"{key!r} cannot stand beside 'source' and 'target'. Keep one form.", key)
             elif key in _NARROWINGS:
-                yield Misfit(f"{key!r} could mean either end. Move it into 'source' or 'target'.", key)
+                yield Problem(f"{key!r} could mean either end. Move it into 'source' or 'target'.", key)
 
     def partners(self) -> dict[str, Place]:
         return {} if self.source is None or self.target is None else {"source": self.source, "target": self.target}
 
-    def check_partners(self, key: str, names: list[str]) -> Iterator[Misfit]:
+    def check_partners(self, key: str, names: list[str]) -> Iterator[Problem]:
         if len(names) > 1:
-            yield Misfit(f"{key!r} must match one module, but matches {listed(names)}. Name one.", key)
+            yield Problem(f"{key!r} must match one module, but matches {listed(names)}. Name one.", key)
 
     def check_own(self) -> None:
         check_arguments(self.callee, 1, self.args)
@@ -141,9 +134,9 @@ class Transfer(CallingRule):
         # A copy, in case it works in place, as `nn.ReLU(inplace=True)` does: the model still uses the source.
         path = self.call_own(source.clone())
         if not isinstance(path, Tensor) or path.shape != source.shape:
-            raise Misfit(
+            raise Problem(
                 f"{self.callee} gave {form_of(path)} for a source of shape {tuple(source.shape)}. Keep the shape."
             )
         if not path.requires_grad:
-            raise Misfit(f"the result of {self.callee} has no gradient. Use differentiable torch ops on the source.")
+            raise Problem(f"the result of {self.callee} has no gradient. Use differentiable torch ops on the source.")
         return path

@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from gradsurgery._errors import Misfit
+from gradsurgery._errors import Problem
 from gradsurgery._rules.base import Gradient, GradientRule, Run
 from gradsurgery._rules.callers import CallingRule
 from gradsurgery._rules.fields import Decay, Integer, Keys, NotNegative, Number
@@ -58,7 +58,7 @@ def grokfast(grad: Tensor, context: TransformContext, alpha: float = 0.98, gain:
     wide = widened(grad.detach())  # In bf16 the average would stall.
     average = context.state.get("average")
     if average is not None and average.shape != grad.shape:
-        raise Misfit(
+        raise Problem(
             f"`grokfast` averages over steps, but the gradient's shape went from {tuple(average.shape)} to "
             f"{tuple(grad.shape)}. Use it on parameters, or drop the last, shorter batch."
         )
@@ -134,7 +134,7 @@ class Transform(CallingRule, GradientRule):
 
     def _applied_to_sparse(self, grad: Tensor, context: TransformContext) -> Tensor:
         if self.callee.name in ("noise", "grokfast"):
-            raise Misfit(
+            raise Problem(
                 f"{self.callee} would make the sparse gradient of {context.name!r} dense. Exclude that parameter."
             )
         if self.callee.is_built_in and grad.sparse_dim() == 1:  # Whole rows, and the absent ones stay zero.
@@ -149,7 +149,7 @@ class Transform(CallingRule, GradientRule):
         # A copy, which the function may change in place or keep in its state.
         changed = self.call_own(grad.clone(), context)
         if not isinstance(changed, Tensor) or changed.shape != grad.shape:
-            raise Misfit(
+            raise Problem(
                 f"{self.callee} gave {form_of(changed)} for the gradient of {context.name!r}, whose shape is "
                 f"{tuple(grad.shape)}. Return a tensor of that shape."
             )

@@ -12,7 +12,7 @@ _INTEGER = re.compile(r"[-+]?\d(_?\d){0,100}")
 _FLOAT = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?|\.inf)|\.nan", re.IGNORECASE)
 
 
-class Mark(NamedTuple):
+class Position(NamedTuple):
     line: int
     column: int
 
@@ -33,12 +33,12 @@ class Unquoted(str):
 
 class Block(dict[str, Any]):
     def __init__(self) -> None:
-        self.marks: dict[Any, Mark] = {}
+        self.marks: dict[Any, Position] = {}
 
 
 class Items(list[Any]):
     def __init__(self) -> None:
-        self.marks: dict[Any, Mark] = {}
+        self.marks: dict[Any, Position] = {}
 
 
 class Document:
@@ -48,7 +48,7 @@ class Document:
         self.name = name
         self.tree: Any = None
         self.occasion = ""  # Follows a rule's name, to say which edit brought it.
-        self.problems: list[tuple[Mark, str]] = []
+        self.problems: list[tuple[Position, str]] = []
 
     def label(self, path: Path) -> str:
         """As in `rules.yaml:7:5: rule 'reverse'`."""
@@ -60,9 +60,9 @@ class Document:
 
     def report(self, path: Path, message: str) -> None:
         if not self.is_full:
-            self.problems.append((self._mark(path) or Mark(0, 0), f"{self.label(path)}: {message}"))
+            self.problems.append((self._mark(path) or Position(0, 0), f"{self.label(path)}: {message}"))
 
-    def report_at(self, mark: Mark, message: str) -> None:
+    def report_at(self, mark: Position, message: str) -> None:
         if not self.is_full:
             self.problems.append((mark, f"{self.name}:{mark.line}:{mark.column}: {message}"))
 
@@ -78,8 +78,8 @@ class Document:
         if lines:
             raise RuleError("\n".join(lines))
 
-    def _mark(self, path: Path) -> Mark | None:
-        node, mark = self.tree, (Mark(1, 1) if isinstance(self.tree, (Block, Items)) else None)
+    def _mark(self, path: Path) -> Position | None:
+        node, mark = self.tree, (Position(1, 1) if isinstance(self.tree, (Block, Items)) else None)
         for key in path:
             if not isinstance(node, (Block, Items)) or key not in node.marks:
                 break

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf, grammar_parser
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.grammar_visitor import GrammarVisitor
 
-from gradsurgery._errors import Misfit, shortened, suggest
+from gradsurgery._errors import Problem, shortened, suggest
 from gradsurgery._spec import limits
 from gradsurgery._spec.document import Block, Document, Items, Path, Unquoted
 from gradsurgery._spec.limits import PastLimit
@@ -81,10 +81,10 @@ class Resolver:
             return FAILED
         try:
             return self._interpolated(value, path, depth)
-        except Misfit as misfit:
+        except Problem as problem:
             if self._open:
                 raise
-            self._document.report(self._in_document(path), f"{shortened(str(value))!r} cannot be resolved: {misfit}")
+            self._document.report(self._in_document(path), f"{shortened(str(value))!r} cannot be resolved: {problem}")
             return FAILED
 
     def _container(self, value: Any, path: Path, depth: int) -> Any:
@@ -112,13 +112,13 @@ class Resolver:
 
     def _interpolated(self, text: str, path: Path, depth: int) -> Any:
         if text == _TO_BE_GIVEN:
-            raise Misfit(f"{_dotted(path)!r} is marked as still to be given. Give it a value.")
+            raise Problem(f"{_dotted(path)!r} is marked as still to be given. Give it a value.")
         if (path, depth) in self._resolved:
             value, size = self._resolved[path, depth]
             self._grow(size, path)
             return value
         if path in self._open:
-            raise Misfit("it refers to itself, in a circle. Give one of these keys a value.")
+            raise Problem("it refers to itself, in a circle. Give one of these keys a value.")
         before = self._size
         self._open.append(path)
         try:
@@ -152,7 +152,7 @@ class Resolver:
             if name == "oc.decode" and len(args) == 1:
                 text = args[0]
                 return self._evaluate(text, path, depth, "singleElement") if isinstance(text, str) else text
-            raise Misfit(
+            raise Problem(
                 f"the resolver {name!r} is not allowed in this form. A rule file takes only references, "
                 "`${oc.env:NAME}`, `${oc.env:NAME,default}` and `${oc.decode:text}`."
             )
@@ -161,7 +161,7 @@ class Resolver:
             return GrammarVisitor(on_reference, on_resolver, None).visit(self._tree(text, path, rule))
         except (OmegaConfBaseException, AssertionError, ValueError, TypeError) as error:
             cause = shortened(str(error).partition("\n")[0]) or "bad syntax"
-            raise Misfit(f"{cause}. Check the braces.") from None
+            raise Problem(f"{cause}. Check the braces.") from None
 
     def _tree(self, text: str, path: Path, rule: str) -> Any:
         if (text, rule) not in self._trees:
@@ -178,7 +178,7 @@ class Resolver:
         value = os.environ.get(name, default[0] if default else FAILED)
         if value is FAILED:
             name = shortened(name)
-            raise Misfit(f"the environment variable {name} is not set. Set it, or write `${{oc.env:{name},default}}`.")
+            raise Problem(f"the environment variable {name} is not set. Set it, or write `${{oc.env:{name},default}}`.")
         self._grow(len(str(value)) // 10, path)
         return None if value is None else Unquoted(value)
 
@@ -186,7 +186,7 @@ class Resolver:
         dots = len(key) - len(key.lstrip("."))
         names = re.findall(r"[^.\[\]]+", key)
         if dots > len(path):
-            raise Misfit("it reaches above the top of the file. Remove a leading dot.")
+            raise Problem("it reaches above the top of the file. Remove a leading dot.")
         self._grow(len(names), path)
         # In a larger configuration a reference starts at its root, or else at the rules' own top.
         own = bool(names) and not dots and isinstance(self._root, Mapping) and names[0] not in self._root
@@ -200,7 +200,7 @@ class Resolver:
             if (isinstance(keys, range) and step is name) or step not in keys:
                 known = map(str, itertools.islice(keys, 100))
                 hint = suggest(name, known, otherwise="Define it under `vars`, and refer to it as `${vars.name}`.")
-                raise Misfit(f"there is no {_dotted((*found, name))!r}. {hint}")
+                raise Problem(f"there is no {_dotted((*found, name))!r}. {hint}")
             value, found = value[step], (*found, step)
         return value if resolved else self.resolve(value, found, depth)
 

@@ -8,7 +8,7 @@ import yaml
 
 from gradsurgery._errors import shortened
 from gradsurgery._spec import limits
-from gradsurgery._spec.document import Block, Document, Items, Mark, Unquoted
+from gradsurgery._spec.document import Block, Document, Items, Position, Unquoted
 from gradsurgery._spec.text import UNDECODED
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -52,8 +52,8 @@ def parse(text: str, document: Document, *, most_values: int = limits.VALUES, ex
     return False
 
 
-def _mark(mark: Any) -> Mark:
-    return Mark(1, 1) if mark is None else Mark(mark.line + 1, mark.column + 1)
+def _mark(mark: Any) -> Position:
+    return Position(1, 1) if mark is None else Position(mark.line + 1, mark.column + 1)
 
 
 def _report_syntax(error: yaml.MarkedYAMLError, lines: list[str], document: Document) -> None:

@@ -32,7 +32,7 @@ def keys_taken_by(kind: type[Rule]) -> list[str]:
     """Without the sites that this kind lacks, and the narrowings that none of its sites takes."""
     unfit = {site for site in SITES if site not in kind.sites}
     for key in ("pick", "method", "op"):
-        if all(any(misfit.path == (key,) for misfit in kind.check_keys([site, key])) for site in kind.sites):
+        if all(any(problem.path == (key,) for problem in kind.check_keys([site, key])) for site in kind.sites):
             unfit.add(key)
     return [key for key in keys_of(kind) if key not in unfit]
 
@@ -76,15 +76,15 @@ def rule_from(values: Any, path: Path, document: Document, allowed: tuple[str, .
     values = {key: value for key, value in values.items() if value is not None or key not in NULL_MEANS_ABSENT}
     values |= {"kind": name} | ({"args": _guessed(values["args"])} if "args" in values else {})
     given = [key for key in keys_of(kind) if values.get(key) is not None]
-    misfits = list(kind.check_keys(given))
+    problems = list(kind.check_keys(given))
     # A misspelt key is reported once, and not again as the key that is missing.
-    if misfits and not any(kind.check_keys([*given, *_meant(values, keys_taken_by(kind))])):
-        misfits = []
+    if problems and not any(kind.check_keys([*given, *_meant(values, keys_taken_by(kind))])):
+        problems = []
     rule = validated(kind, values, path, document, Imports(allowed, not is_off(values.get("enabled"))))
     if has_failed(values):
         rule = None
-    for misfit in misfits or (rule.check() if rule else ()):
-        document.report((*path, *misfit.path), str(misfit))
+    for problem in problems or (rule.check() if rule else ()):
+        document.report((*path, *problem.path), str(problem))
     return rule if len(document.problems) == before and not document.is_full else None
 
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradsurgery._torch import internals, shards
+from gradsurgery._torch import shards
+from gradsurgery._torch.foreach import foreach_norm
 from gradsurgery._torch.tensors import HALF
 
 _SMALLEST = 1e-15  # Below this norm, squares that matter may have underflowed in float32.
@@ -93,7 +94,7 @@ def widest(device: torch.device) -> torch.dtype:
 
 
 def _batched_norms(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack(list(internals.foreach_norm(tensors, torch.float32 if tensors[0].dtype in HALF else None)))
+    return torch.stack(list(foreach_norm(tensors, torch.float32 if tensors[0].dtype in HALF else None)))
 
 
 def _group_norms(tensors: Sequence[Tensor]) -> Tensor:

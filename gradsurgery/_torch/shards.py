@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsurgery._torch import internals
-
 
 def is_sharded(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
@@ -19,7 +17,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def offset(tensor: Tensor, dim: int) -> int:
-    return internals.shard_offsets(tensor)[dim] if is_sharded(tensor) else 0
+    return shard_offsets(tensor)[dim] if is_sharded(tensor) else 0
 
 
 def shard_count(tensor: Any) -> int:
@@ -54,7 +52,7 @@ def assign(target: Any, values: Tensor) -> None:
     """Write the whole `values` into `target`, which may be sharded or sparse."""
     if is_sharded(target):
         part = local(target)
-        for dim, (first, length) in enumerate(zip(internals.shard_offsets(target), part.shape, strict=True)):
+        for dim, (first, length) in enumerate(zip(shard_offsets(target), part.shape, strict=True)):
             values = values.narrow(dim, first if length else 0, length)
         part.copy_(values)
     elif target.is_sparse:
@@ -63,3 +61,10 @@ def assign(target: Any, values: Tensor) -> None:
         )
     elif values is not target:
         target.copy_(values)
+
+
+def shard_offsets(tensor: Any) -> tuple[int, ...]:
+    """Where this rank's shard of a DTensor starts, in each dimension."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])

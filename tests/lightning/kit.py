@@ -12,7 +12,7 @@ import yaml
 from torch import nn
 
 from gradsurgery import GradSurgery, custom_gradient
-from gradsurgery._lightning import watch
+from gradsurgery._session import watch
 from tests.support import by_hand
 from tests.support.checks import assert_same
 from tests.support.fits import Net, batches, dataset, fit, weights

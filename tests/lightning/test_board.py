@@ -12,7 +12,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from torch import nn
 
 from gradsurgery import GradSurgery, explain
-from gradsurgery._lightning.board import Board
+from gradsurgery._dashboard.board import Board
 from tests.support.boards import board, charts_of, edited_at, events_of, texts_of, written
 from tests.support.fits import QUIET, Net, batches, event_curves, fit
 

@@ -13,10 +13,10 @@ from matplotlib.text import Text
 from torch import nn
 
 from gradsurgery import GradSurgery, SurgeryWarning
-from gradsurgery._lightning import flow, flow_picture
-from gradsurgery._lightning.flow_history import MOST_COLUMNS, FlowHistory
-from gradsurgery._lightning.flow_marks import Mark, marks_of
-from gradsurgery._lightning.flow_picture import draw_flow, flow_figure
+from gradsurgery._dashboard import flow, flow_picture
+from gradsurgery._dashboard.flow_history import MOST_COLUMNS, FlowHistory
+from gradsurgery._dashboard.flow_markers import RuleMarker, markers_of
+from gradsurgery._dashboard.flow_picture import draw_flow, flow_figure
 from gradsurgery._plan.index import ModelIndex
 from gradsurgery._plan.plan import make_plan
 from gradsurgery._spec.load import load, source_of
@@ -83,7 +83,7 @@ def test_one_cell_of_any_value_is_drawn(norm, key, figures):
 @pytest.mark.parametrize("count", [100, 750])
 def test_a_deep_model_has_labels_that_fit_and_its_one_bad_layer_shows(count, figures):
     norms = {f"model.encoder.layers.{at}.attention.output.dense": 10 ** (-at / count) for at in range(count)}
-    names, marks = list(norms), [Mark(f"{'long_name_' * 9}{at}", [(at, at + 1)]) for at in range(20)]
+    names, marks = list(norms), [RuleMarker(f"{'long_name_' * 9}{at}", [(at, at + 1)]) for at in range(20)]
     image = pixels(draw_flow(history_of(norms | {names[41]: math.inf}, norms), marks, [1]))
     [figure] = figures
     axes, renderer = figure.axes[0], FigureCanvasAgg(figure).get_renderer()
@@ -106,7 +106,7 @@ def test_the_extremes_are_named():
 
 @pytest.mark.filterwarnings("error")
 def test_names_stay_text_whatever_the_users_style(figures):
-    history, marks = history_of({r"$\nosuch{$": 1.0, "\u5c42\n": 2.0}), [Mark("_$x^$", [(0, 0)])]
+    history, marks = history_of({r"$\nosuch{$": 1.0, "\u5c42\n": 2.0}), [RuleMarker("_$x^$", [(0, 0)])]
     plain = draw_flow(history, marks, [])
     style = {"text.usetex": True, "figure.facecolor": "black", "font.size": 30}
     with matplotlib.rc_context(style):
@@ -130,7 +130,7 @@ def test_a_rule_is_marked_at_its_sites(rule, spans):
     model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), nn.Linear(2, 2))
     plan = make_plan(load(source_of({"rules": {"r": rule}}), ()), ModelIndex(model))
     plan.spec.document.raise_problems()
-    assert marks_of(plan)["r"].spans == spans
+    assert markers_of(plan)["r"].spans == spans
 
 
 def test_a_fit_draws_a_few_times_and_at_its_end_with_its_rules_and_edits(figures):

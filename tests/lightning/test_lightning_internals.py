@@ -15,7 +15,7 @@ from lightning.pytorch.tuner import Tuner
 from torch import nn
 
 import gradsurgery
-from gradsurgery._attach.taps import REDIRECTED_FORWARD
+from gradsurgery._attach.taps.tap import REDIRECTED_FORWARD
 from gradsurgery._lightning import internals
 from tests.lightning.kit import TwoOptimizers
 from tests.support.fits import Net, batches, fit, trainer_with
@@ -138,7 +138,7 @@ def test_a_tuner_starts_first_shows_its_trial_only_to_the_model_and_ends_by_load
 
 
 def test_classes_that_we_know_by_name_exist():
-    sources = "".join(path.read_text() for path in (Path(gradsurgery.__file__).parent / "_lightning").glob("*.py"))
+    sources = "".join(path.read_text() for path in Path(gradsurgery.__file__).parent.rglob("*.py"))
     names = {name for listed in re.findall(r"is_a\(\w+, (\"[^)]*)\)", sources) for name in re.findall(r"\w+", listed)}
     assert len(names) >= 6
     homes = (callbacks, loggers, loggers.logger, strategies)

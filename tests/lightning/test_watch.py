@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from gradsurgery import GradSurgery, RuleError, SurgeryWarning
-from gradsurgery._lightning.watch import FileWatch
+from gradsurgery._session.watch import FileWatch
 from tests.lightning.kit import ALLOWED, EVERY_KIND, WITH_STATE, Saves, Wide, quick_watch, revisions_in, save
 from tests.support import by_hand
 from tests.support.checks import assert_identical, assert_same, differ, one_rule

@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from gradsurgery import GradSurgery, SurgeryWarning
-from gradsurgery._lightning import watch
+from gradsurgery._session import watch
 from tests.lightning.kit import ALLOWED, WITH_STATE, Resumable, Saves, revisions_in, save
 from tests.support.checks import one_rule
 from tests.support.fits import Net, batches, fit, trainer_with, weights

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from gradsurgery._errors import Misfit
+from gradsurgery._errors import Problem
 from gradsurgery._plan.index import ModelIndex
 from gradsurgery._plan.patterns import matches, pattern_for
 
@@ -81,7 +81,7 @@ def test_agrees_with_a_regular_expression(segments, names):
 def test_any_text_matches_each_name_at_most_once_or_is_refused(pattern):
     try:
         found = matched(pattern, index_of(["a.a.a", "a.1", "1.a1"]))
-    except Misfit:
+    except Problem:
         assert re.search(r"[\[\]]|\*\*|^\.|\.\.|\.$", pattern)
     else:
         assert len(set(found)) == len(found)
@@ -118,5 +118,5 @@ def test_patterns_that_would_never_end_under_backtracking(pattern, name):
     ],
 )
 def test_malformed_patterns(pattern, words):
-    with pytest.raises(Misfit, match=words):
+    with pytest.raises(Problem, match=words):
         matches(pattern, index_of([]))

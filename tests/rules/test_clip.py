@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 from gradsurgery import GradSurgery, RuleError, SurgeryWarning, attach, explain
-from gradsurgery._lightning.states import storable
 from gradsurgery._rules.percentile import add_and_find
+from gradsurgery._session.rule_states import storable
 from tests.support.by_hand import edited, norm_of
 from tests.support.checks import assert_identical, assert_same, backward, differ, one_rule
 from tests.support.fits import Net, fit, weights

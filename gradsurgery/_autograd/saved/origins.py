@@ -8,9 +8,12 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import Tensor, nn
 
-from gradsurgery._torch import internals
-from gradsurgery._torch.internals import Node
+from gradsurgery._torch.modes import unseen_by_modes
+from gradsurgery._torch.modules import own_buffers
+from gradsurgery._torch.nodes import Node
+from gradsurgery._torch.storages import has_storage
 from gradsurgery._torch.tensors import HALF
+from gradsurgery._torch.versions import base_of, version
 
 # Nodes whose result has the same values as their input. Autocast and `reshape` make such copies.
 _SAME_VALUES = re.compile(
@@ -26,7 +29,7 @@ def is_plain(tensor: Tensor) -> bool:
     if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
         return False
     special = tensor.is_complex() or tensor.is_neg() or tensor.is_meta or tensor.is_quantized
-    return not special and tensor.numel() > 0 and internals.has_storage(tensor)
+    return not special and tensor.numel() > 0 and has_storage(tensor)
 
 
 def lineage(tensor: Tensor) -> Iterator[tuple[Node, int]]:
@@ -55,7 +58,7 @@ def is_copy(copy: Tensor, original: Tensor) -> bool:
     is_cast = copy.dtype in HALF and copy.dtype is not original.dtype
     if not (is_cast or (copy.dtype is original.dtype and not original.is_contiguous())):
         return False
-    with torch.no_grad(), internals.unseen_by_modes():
+    with torch.no_grad(), unseen_by_modes():
         return copy.device == original.device and torch.equal(copy, original.to(copy.dtype))
 
 
@@ -72,7 +75,7 @@ class Weights:
 
     def made(self, tensor: Tensor) -> bool:
         """Whether it is a parameter, a view or copy of one, or a cast of a buffer."""
-        base = internals.base_of(tensor)
+        base = base_of(tensor)
         if isinstance(base, nn.Parameter):
             return True
         if tensor.requires_grad:
@@ -82,7 +85,7 @@ class Weights:
     def share_memory_with(self, tensor: Tensor) -> bool:
         """Finds buffers and detached parameters. Slower, since a forward may assign a new buffer at any time."""
         census, storage = self._counted(), tensor.untyped_storage()
-        buffers = (one for module in census.modules for one in internals.own_buffers(module))
+        buffers = (one for module in census.modules for one in own_buffers(module))
         return storage in census.storages or any(_storage(one) is storage for one in buffers)
 
     def _counted(self) -> "_Census":
@@ -93,7 +96,7 @@ class Weights:
 
 class _Census:
     def __init__(self, model: nn.Module) -> None:
-        self.modules = [one for one in model.modules() if next(internals.own_buffers(one), None) is not None]
+        self.modules = [one for one in model.modules() if next(own_buffers(one), None) is not None]
         self._tensors = [one for one in (*model.parameters(), *model.buffers()) if _storage(one) is not None]
         self.storages = weakref.WeakSet(one.untyped_storage() for one in self._tensors)
         self._casts: dict[torch.dtype, tuple[int, set[Hashable]]] = {}
@@ -102,7 +105,7 @@ class _Census:
         """The cast of a frozen weight has no history, so it is known by its looks."""
         dtype, looks = tensor.dtype, _looks(tensor, tensor.dtype)
         made_at, known = self._casts.get(dtype, (-1, set()))
-        if looks not in known and made_at != (now := sum(map(internals.version, self._weights(dtype)))):
+        if looks not in known and made_at != (now := sum(map(version, self._weights(dtype)))):
             known = {_looks(view, dtype) for one in self._weights(dtype) for view in _usual_views(one.detach())}
             self._casts[dtype] = now, known
         return looks in known

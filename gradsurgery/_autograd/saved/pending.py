@@ -11,10 +11,9 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from gradsurgery._autograd.saved.holders import MODULE, Holder
 from gradsurgery._autograd.saved.roles import Role, amplifies, role_of
-from gradsurgery._torch import internals
-from gradsurgery._torch.internals import Node
+from gradsurgery._autograd.saved.saved_tensor import MODULE, SavedTensor
+from gradsurgery._torch.nodes import Node, next_sequence_number, saved_number, saved_slots, sequence_number
 
 
 class Next(enum.Enum):
@@ -28,7 +27,7 @@ class Next(enum.Enum):
 
 class Pending:
     def __init__(self) -> None:
-        self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+        self.holders: weakref.WeakSet[SavedTensor] = weakref.WeakSet()
         self._since = 0
         self._walked: set[int] = set()
 
@@ -36,22 +35,22 @@ class Pending:
         """Called where no op is under way."""
         self._walked.clear()
         if not self.holders:
-            self._since = internals.next_sequence_number()
+            self._since = next_sequence_number()
 
-    def identify(self, starts: Iterable[Node], after: Next) -> Iterator[Holder]:
+    def identify(self, starts: Iterable[Node], after: Next) -> Iterator[SavedTensor]:
         """Give their roles to the holders in these nodes and behind them."""
         stack = [(node, after) for node in starts]
         provisional: list[int] = []  # The nodes that were reached from the unfinished op, before any other saver.
         deferred = False
         while stack and self.holders:
             node, after = stack.pop()
-            number = -1 if node is None else internals.sequence_number(node)
+            number = -1 if node is None else sequence_number(node)
             if number < self._since or number in self._walked:
                 continue
             self._walked.add(number)
             if after is Next.UNFINISHED:
                 provisional.append(number)
-            slots = [(slot, one) for slot, one in internals.saved_slots(node) if isinstance(one, Holder)]
+            slots = [(slot, one) for slot, one in saved_slots(node) if isinstance(one, SavedTensor)]
             found = []
             for slot, holder in slots:
                 if holder.role is None and holder in self.holders:
@@ -69,7 +68,7 @@ class Pending:
         self._walked.difference_update(provisional if deferred else provisional[:1])
 
 
-def _role(node: Node, slot: str, holder: Holder, after: Next) -> Role | None:
+def _role(node: Node, slot: str, holder: SavedTensor, after: Next) -> Role | None:
     assert holder.original is not None
     role = role_of(node, slot, holder.original, tracked=holder.tracked)
     if role is not Role.PROBABILITY:
@@ -83,9 +82,9 @@ def _role(node: Node, slot: str, holder: Holder, after: Next) -> Role | None:
     return Role.SENSITIVE if after is Next.UNSEEN and by_module else Role.VALUE
 
 
-def _detail(node: Node, role: Role, slots: dict[str, Holder]) -> object:
+def _detail(node: Node, role: Role, slots: dict[str, SavedTensor]) -> object:
     if role is Role.RANGE:
-        return internals.saved_number(node, "min_val"), internals.saved_number(node, "max_val")
+        return saved_number(node, "min_val"), saved_number(node, "max_val")
     if role is Role.SCORED:
         return _score_error(node, slots)
     pooled = slots.get("self")
@@ -94,7 +93,7 @@ def _detail(node: Node, role: Role, slots: dict[str, Holder]) -> object:
     return None
 
 
-def _score_error(node: Node, slots: dict[str, Holder]) -> float:
+def _score_error(node: Node, slots: dict[str, SavedTensor]) -> float:
     """How far the worst attention scores would be off on a grid of one step. Only a CPU can look for free."""
     pair = [slots[name] for name in ("query", "key") if name in slots]
     if known := [holder.detail for holder in pair if holder.detail is not None]:
@@ -104,6 +103,6 @@ def _score_error(node: Node, slots: dict[str, Holder]) -> float:
         return math.inf
     query_span, key_span = (float(one.amax() - one.amin()) for one in tensors)
     query_norm, key_norm = (float(torch.linalg.vector_norm(one, dim=-1).amax()) for one in tensors)
-    scale = internals.saved_number(node, "scale") or tensors[0].shape[-1] ** -0.5
+    scale = saved_number(node, "scale") or tensors[0].shape[-1] ** -0.5
     # Random rounding has a variance of a sixth of a step squared.
     return abs(scale) * math.hypot(query_span * key_norm, key_span * query_norm) / math.sqrt(6)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradsurgery._autograd.saved.codecs import Converted, Packed
 from gradsurgery._autograd.saved.geometry import Footprint, Geometry
-from gradsurgery._torch import internals
+from gradsurgery._torch.backward import NO_BACKWARD, after_this_backward, backward_id, backward_keeps_graph
 
 
 class Piece:
@@ -28,12 +28,12 @@ class Piece:
 
     def restore(self, geometry: Geometry) -> Tensor:
         values = self._unpacked() if self._restored is None else self._restored
-        if self._restored is None and internals.backward_id() != internals.NO_BACKWARD:
+        if self._restored is None and backward_id() != NO_BACKWARD:
             if self.readers > 1:
                 # Unpacked once for all its readers. Not all of them need take part in this backward.
                 self._restored, self._unread = values, self.readers
-                internals.after_this_backward(functools.partial(_drop_restored, weakref.ref(self)))
-            elif not internals.backward_keeps_graph():
+                after_this_backward(functools.partial(_drop_restored, weakref.ref(self)))
+            elif not backward_keeps_graph():
                 self.packed = Converted(values, values.dtype)  # Its last use: the packed form need not add to the peak.
         self._unread -= 1
         if self._unread <= 0:

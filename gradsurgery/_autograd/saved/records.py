@@ -1,6 +1,6 @@
 """What is known about one storage: who saved it, and in which forms each rule holds it.
 
-Holders keep their record and share alive, and these refer back weakly, so all goes with the graph.
+SavedTensors keep their record and share alive, and these refer back weakly, so all goes with the graph.
 """
 
 import weakref
@@ -9,30 +9,30 @@ from collections.abc import Hashable, Iterable
 from torch import Tensor
 
 from gradsurgery._autograd.saved.geometry import ByFootprint, Footprint
-from gradsurgery._autograd.saved.holders import Claim, Holder
 from gradsurgery._autograd.saved.pieces import Piece
+from gradsurgery._autograd.saved.saved_tensor import Claim, SavedTensor
 from gradsurgery._autograd.saved.users_own import Payload
-from gradsurgery._torch import internals
+from gradsurgery._torch.versions import version
 
 
-class Holders(ByFootprint["weakref.WeakSet[Holder]"]):
-    def add(self, holder: Holder) -> None:
+class SavedTensors(ByFootprint["weakref.WeakSet[SavedTensor]"]):
+    def add(self, holder: SavedTensor) -> None:
         alike = self.get(holder.footprint)
         (self.put(holder.footprint, weakref.WeakSet()) if alike is None else alike).add(holder)
 
-    def within(self, footprint: Footprint) -> list[Holder]:
+    def within(self, footprint: Footprint) -> list[SavedTensor]:
         """In the order of their saving, so that a run repeats."""
         return sorted((one for alike in self.covered_by(footprint) for one in alike), key=lambda one: one.draw)
 
-    def take_within(self, footprint: Footprint) -> list[Holder]:
-        taken: list[Holder] = []
+    def take_within(self, footprint: Footprint) -> list[SavedTensor]:
+        taken: list[SavedTensor] = []
         for alike in self.covered_by(footprint):
             taken += alike
             alike.clear()
         return taken
 
 
-class Record:
+class StorageRecord:
     """One storage at one version."""
 
     __slots__ = ("dtype", "holders", "nbytes", "outputs", "shares", "storage", "version")
@@ -41,9 +41,9 @@ class Record:
         storage = tensor.untyped_storage()
         self.storage = weakref.ref(storage)
         self.nbytes = storage.nbytes()
-        self.version = internals.version(tensor)
+        self.version = version(tensor)
         self.dtype = tensor.dtype
-        self.holders = Holders()
+        self.holders = SavedTensors()
         self.outputs: ByFootprint[Claim] = ByFootprint()
         self.shares: dict[int, weakref.ref[Share]] = {}
 
@@ -53,19 +53,19 @@ class Share:
 
     __slots__ = ("__weakref__", "_exact", "_pieces", "holders", "is_read", "order", "record", "stored", "traded")
 
-    def __init__(self, record: Record, order: int) -> None:
+    def __init__(self, record: StorageRecord, order: int) -> None:
         self.record, self.order = record, order
         self.is_read = False
         self.stored = 0  # Elements packed as values, which overlapping views count twice.
-        self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
-        self.traded = Holders()
-        self._exact: ByFootprint[weakref.ref[Holder]] = ByFootprint()
+        self.holders: weakref.WeakSet[SavedTensor] = weakref.WeakSet()
+        self.traded = SavedTensors()
+        self._exact: ByFootprint[weakref.ref[SavedTensor]] = ByFootprint()
         self._pieces: dict[Hashable, ByFootprint[weakref.ref[Piece]]] = {}
 
     def keeps_exactly(self, footprint: Footprint) -> bool:
         return any(one() in self.holders for one in self._exact.covering(footprint))
 
-    def add_exact(self, holder: Holder) -> None:
+    def add_exact(self, holder: SavedTensor) -> None:
         self._exact.put(holder.footprint, weakref.ref(holder))
 
     def find(self, form: Hashable, footprint: Footprint) -> Piece | None:
@@ -91,7 +91,7 @@ class Share:
     def _held(self) -> set[Piece]:
         return {holder.piece for holder in self.holders if holder.piece is not None}
 
-    def _size(self, holders: Iterable[Holder]) -> int:
+    def _size(self, holders: Iterable[SavedTensor]) -> int:
         counted: ByFootprint[bool] = ByFootprint()
         count = 0
         for footprint in sorted({one.footprint for one in holders}, key=lambda one: (-one.count, one)):

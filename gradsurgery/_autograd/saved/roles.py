@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from gradsurgery._torch import internals
-from gradsurgery._torch.internals import Node
+from gradsurgery._torch.nodes import Node, result_shape, saved_number
 
 
 class Role(enum.Enum):
@@ -84,10 +83,10 @@ def role_of(node: Node, slot: str, tensor: Tensor, *, tracked: bool) -> Role:
     name = _name(type(node).__name__)
     if _is_small_power(node):
         return Role.VALUE
-    if name == "Elu" and internals.saved_number(node, "alpha") != 1:
+    if name == "Elu" and saved_number(node, "alpha") != 1:
         return Role.SENSITIVE  # Its slope jumps at 0.
     if name == "Mul":
-        if tensor.numel() * _BROADCAST <= math.prod(internals.result_shape(node)):
+        if tensor.numel() * _BROADCAST <= math.prod(result_shape(node)):
             return Role.SENSITIVE  # Little to gain, and each error is repeated instead of averaged.
         return Role.VALUE if tracked else Role.MAYBE_MASK
     return _look_up(name, slot)
@@ -99,7 +98,7 @@ def amplifies(node: Node) -> bool:
 
 
 def _is_small_power(node: Node) -> bool:
-    return type(node).__name__ == "PowBackward0" and internals.saved_number(node, "exponent") in (2, 3)
+    return type(node).__name__ == "PowBackward0" and saved_number(node, "exponent") in (2, 3)
 
 
 @functools.lru_cache(1024)

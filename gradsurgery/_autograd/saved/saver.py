@@ -9,16 +9,20 @@ from types import CodeType
 import torch
 from torch import Tensor
 
-from gradsurgery._autograd.saved.holders import INPUT, MODULE, OUTPUT, Claim, Claimant, Holder
-from gradsurgery._autograd.saved.marks import Mark, Outputs
+from gradsurgery._autograd.saved.encoding import choose_encoding
 from gradsurgery._autograd.saved.origins import Weights, is_plain
 from gradsurgery._autograd.saved.pending import Next, Pending
-from gradsurgery._autograd.saved.records import Record, Share
+from gradsurgery._autograd.saved.records import Share, StorageRecord
 from gradsurgery._autograd.saved.roles import Role, role_by_caller
-from gradsurgery._autograd.saved.settle import settle
-from gradsurgery._errors import Misfit, RuleError
-from gradsurgery._torch import internals
-from gradsurgery._torch.internals import Hooks, Node
+from gradsurgery._autograd.saved.saved_tensor import INPUT, MODULE, OUTPUT, Claim, Claimant, SavedTensor
+from gradsurgery._autograd.saved.site_tensors import Outputs, SiteTensor
+from gradsurgery._errors import Problem, RuleError
+from gradsurgery._torch.backward import NO_BACKWARD, backward_id, running_node
+from gradsurgery._torch.checkpoints import is_checkpoint_hook, saving_for_checkpoint
+from gradsurgery._torch.modes import unseen_by_modes
+from gradsurgery._torch.nodes import Node
+from gradsurgery._torch.saved_hooks import Hooks, code_that_saves, edit_hook_stack, innermost_hooks
+from gradsurgery._torch.versions import version
 
 _AROUND_CHECKPOINT = (
     "it replaces the inputs of a checkpointed region, so the whole region is recomputed from replaced values. "
@@ -37,7 +41,7 @@ class Scope:
         parent = getattr(outside[0], "__self__", None) if outside else None
         self.saver = saver
         self.module: Claim | None = None
-        self.inputs: list[Mark] = []
+        self.inputs: list[SiteTensor] = []
         self.outer = outside
         self.is_tail = False
         self.is_outermost = True
@@ -45,16 +49,16 @@ class Scope:
             self.module, self.inputs, self.outer = parent.module, list(parent.inputs), parent.outer
             self.is_outermost = parent.is_tail
 
-    def pack(self, tensor: Tensor) -> Holder:
-        caller = internals.code_that_saves()
-        with internals.unseen_by_modes():
+    def pack(self, tensor: Tensor) -> SavedTensor:
+        caller = code_that_saves()
+        with unseen_by_modes():
             return self.saver.pack(self, tensor, caller)
 
 
 class Saver:
     def __init__(self, model: torch.nn.Module) -> None:
         self._weights = Weights(model)
-        self._records: weakref.WeakKeyDictionary[torch.UntypedStorage, Record] = weakref.WeakKeyDictionary()
+        self._records: weakref.WeakKeyDictionary[torch.UntypedStorage, StorageRecord] = weakref.WeakKeyDictionary()
         self._outputs = Outputs()
         self._pending = Pending()
         self._tail: Scope | None = None  # Hooks below all others, for code outside the model's modules.
@@ -73,18 +77,20 @@ class Saver:
         self._outputs = Outputs()
         tail, self._tail = self._tail, None
         if tail is not None:
-            internals.edit_hook_stack(lambda stack: [hooks for hooks in stack if hooks[0] != tail.pack])
+            edit_hook_stack(lambda stack: [hooks for hooks in stack if hooks[0] != tail.pack])
 
     # Forward
 
     @contextmanager
     def scope(self, module: Claimant | None, inputs: Iterable[tuple[Tensor, Claimant]]) -> Iterator[Scope]:
-        scope = Scope(self, internals.innermost_hooks())
+        scope = Scope(self, innermost_hooks())
         if scope.is_outermost:
             self._pending.start_afresh()
         if module is not None:
             scope.module = Claim(MODULE, module)
-        scope.inputs += [Mark(INPUT, who, tensor, self._record(tensor)) for tensor, who in inputs if is_plain(tensor)]
+        scope.inputs += [
+            SiteTensor(INPUT, who, tensor, self._record(tensor)) for tensor, who in inputs if is_plain(tensor)
+        ]
         try:
             with torch.autograd.graph.saved_tensors_hooks(scope.pack, self._unpack):
                 yield scope
@@ -97,7 +103,7 @@ class Saver:
         """Claim `tensor` wherever it was saved, and wherever it will be."""
         if not is_plain(tensor) or self._weights.made(tensor):
             return
-        mark = Mark(OUTPUT, claimant, tensor, self._record(tensor))
+        mark = SiteTensor(OUTPUT, claimant, tensor, self._record(tensor))
         self._outputs.add(mark, tensor)
         for holder in mark.record.holders.within(mark.footprint):
             if holder.claim is None or mark.claim.precedence < holder.claim.precedence:
@@ -113,11 +119,11 @@ class Saver:
         tail.is_tail = True
 
         def below(stack: list[Hooks]) -> list[Hooks]:
-            foreign.extend(one for one in stack if one[1] != self._unpack and not internals.is_checkpoint_hook(one))
+            foreign.extend(one for one in stack if one[1] != self._unpack and not is_checkpoint_hook(one))
             return [(tail.pack, self._unpack), *stack]
 
         foreign: list[Hooks] = []
-        internals.edit_hook_stack(below)
+        edit_hook_stack(below)
         if foreign:
             claimant.warn("other hooks", _UNDER_OTHER_HOOKS)
 
@@ -137,9 +143,9 @@ class Saver:
             if holder.claim is None or (holder.tracked and not holder.claim.claimant.codec.built_in):
                 self._give_up_on(holder)
 
-    def pack(self, scope: Scope, tensor: Tensor, caller: CodeType | None) -> Holder:
-        holder = Holder(tensor, scope.outer)
-        if internals.backward_id() != internals.NO_BACKWARD or not is_plain(tensor) or self._weights.made(tensor):
+    def pack(self, scope: Scope, tensor: Tensor, caller: CodeType | None) -> SavedTensor:
+        holder = SavedTensor(tensor, scope.outer)
+        if backward_id() != NO_BACKWARD or not is_plain(tensor) or self._weights.made(tensor):
             holder.keep(tensor.detach())
             return holder
         if self._pending.holders:
@@ -150,7 +156,7 @@ class Saver:
         claims = self._outputs.claims(holder, tensor, scope.inputs) if scope.inputs or self._outputs.any else ()
         claim = holder.claim = min(claims, key=lambda claim: claim.precedence, default=scope.module)
         holder.role = role_by_caller(caller, tensor)
-        enters_checkpoint = claim is not None and internals.saving_for_checkpoint()
+        enters_checkpoint = claim is not None and saving_for_checkpoint()
         if enters_checkpoint:
             holder.role = Role.VALUE
         elif scope.is_tail and (claim is None or not claim.claimant.codec.built_in):
@@ -163,38 +169,38 @@ class Saver:
             claim.claimant.warn("around checkpoint", _AROUND_CHECKPOINT)
         return holder
 
-    def _record(self, tensor: Tensor) -> Record:
+    def _record(self, tensor: Tensor) -> StorageRecord:
         storage = tensor.untyped_storage()
         record = self._records.get(storage)
-        if record is None or record.dtype is not tensor.dtype or record.version != internals.version(tensor):
-            record = self._records[storage] = Record(tensor)
+        if record is None or record.dtype is not tensor.dtype or record.version != version(tensor):
+            record = self._records[storage] = StorageRecord(tensor)
         return record
 
     def _identify(self, nodes: list[Node], after: Next) -> None:
         for holder in self._pending.identify(nodes, after):
             self._settle(holder, holder.original)
 
-    def _give_up_on(self, holder: Holder) -> None:
+    def _give_up_on(self, holder: SavedTensor) -> None:
         self._pending.holders.discard(holder)
         holder.role = Role.FRAGILE
         self._settle(holder, holder.original)
 
-    def _settle(self, holder: Holder, tensor: Tensor | None) -> None:
+    def _settle(self, holder: SavedTensor, tensor: Tensor | None) -> None:
         assert tensor is not None
         claim = holder.claim
         if claim is None or holder.role is Role.STATISTIC or holder.is_stale or self._is_buffer(holder, tensor):
             holder.keep(tensor)
             return
         try:
-            with torch.no_grad(), internals.unseen_by_modes():
-                settle(holder, tensor, claim, self._join_share(holder, claim.claimant.order))
-        except Misfit as misfit:
-            raise RuleError(f"{claim.claimant.label}: {misfit}") from misfit.__cause__
+            with torch.no_grad(), unseen_by_modes():
+                choose_encoding(holder, tensor, claim, self._join_share(holder, claim.claimant.order))
+        except Problem as problem:
+            raise RuleError(f"{claim.claimant.label}: {problem}") from problem.__cause__
 
-    def _is_buffer(self, holder: Holder, tensor: Tensor) -> bool:
+    def _is_buffer(self, holder: SavedTensor, tensor: Tensor) -> bool:
         return not holder.tracked and self._weights.share_memory_with(tensor)
 
-    def _join_share(self, holder: Holder, order: int) -> Share:
+    def _join_share(self, holder: SavedTensor, order: int) -> Share:
         record = holder.record
         assert record is not None
         if holder.share is not None:
@@ -216,12 +222,12 @@ class Saver:
         shares = (share for share in self._shares if share.order == order)
         return [(share, share.record.storage() is None or share.record in unsettled) for share in shares]
 
-    def _unpack(self, holder: Holder) -> Tensor:
+    def _unpack(self, holder: SavedTensor) -> Tensor:
         claim = holder.claim
         if claim is None:
             return holder.restore()
         if holder.role is None:  # Nothing came after it to reveal its node, as with a loss in the user's own loop.
-            self._identify([internals.running_node()], Next.UNSEEN)
+            self._identify([running_node()], Next.UNSEEN)
         if holder.role is None:
             self._give_up_on(holder)
         share, claimant = holder.share, claim.claimant
@@ -232,7 +238,7 @@ class Saver:
             return holder.restore()
         claimant.replaced()
         try:
-            with torch.no_grad(), internals.unseen_by_modes():
+            with torch.no_grad(), unseen_by_modes():
                 return holder.restore()
-        except Misfit as misfit:
-            raise RuleError(f"{claimant.label}: {misfit}") from misfit.__cause__
+        except Problem as problem:
+            raise RuleError(f"{claimant.label}: {problem}") from problem.__cause__

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from gradsurgery._autograd.saved.codecs import Codec, Packed
-from gradsurgery._errors import Misfit
-from gradsurgery._torch.internals import version
+from gradsurgery._errors import Problem
 from gradsurgery._torch.tensors import form_of
+from gradsurgery._torch.versions import version
 
 
 class UsersOwn(Codec):
@@ -25,7 +25,7 @@ class UsersOwn(Codec):
         before = version(tensor)
         payload = self._call(self._pack, tensor, "packing")
         if version(tensor) != before:
-            raise Misfit(f"{self.name} changed the tensor in place, while the model still uses it. Return a new one.")
+            raise Problem(f"{self.name} changed the tensor in place, while the model still uses it. Return a new one.")
         if self._unpack is None:
             self._check(payload, tensor.shape)
         return Payload(self, payload, tensor.shape, tensor.dtype, tensor.device)
@@ -37,11 +37,11 @@ class UsersOwn(Codec):
         try:
             return function(argument)
         except Exception as error:
-            raise Misfit(f"{self.name} raised {type(error).__name__} while {doing}: {error}") from error
+            raise Problem(f"{self.name} raised {type(error).__name__} while {doing}: {error}") from error
 
     def _check(self, result: Any, shape: torch.Size) -> Tensor:
         if not isinstance(result, Tensor) or result.shape != shape:
-            raise Misfit(
+            raise Problem(
                 f"{self.name} gave {form_of(result)} for a saved tensor of shape {tuple(shape)}. Return a tensor "
                 "of the same shape. To store another form, write a class with `pack` and `unpack`."
             )

@@ -1,0 +1,1 @@
+"""Refusals before the first step, and warnings during the run."""

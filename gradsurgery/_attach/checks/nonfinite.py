@@ -1,0 +1,65 @@
+"""Orders the places that have a non-finite gradient by how near the loss they are."""
+
+import functools
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from gradsurgery._plan.index import ModelIndex
+
+_MOST_PLACES = 3
+
+
+def place_of_parameters(layer: str) -> str:
+    return "the model's own parameters" if layer == "." else f"the parameters of {layer!r}"
+
+
+def place_of_output(module: str) -> str:
+    return "the model's output" if module == "." else f"the output of {module!r}"
+
+
+class BackwardOrder:
+    """Records in which order the first measured backward reaches each place. A model may define them in any."""
+
+    def __init__(self, index: ModelIndex) -> None:
+        self._index = index
+        self._ranks: dict[str, int] = {}
+        self._handles: list[RemovableHandle] | None = None
+
+    def start(self) -> None:
+        if self._handles is None:
+            self._handles = [
+                one.member.register_post_accumulate_grad_hook(
+                    functools.partial(self.note, place_of_parameters((one.parent or one).name))
+                )
+                for one in self._index.parameters
+                if one.member.requires_grad and not nn.parameter.is_lazy(one.member)
+            ]
+
+    def stop(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def note(self, place: str, parameter: Tensor | None = None) -> None:
+        self._ranks.setdefault(place, len(self._ranks))
+
+    def complaint(self, step: int, places: list[str], tags: list[str]) -> str:
+        """`places` are in model order, which backwards is the best guess for those that were not recorded."""
+        if not places:
+            when = "since the last logged step, before" if tags == ["grad_norm/peak"] else "at"
+            return (
+                f"non-finite gradient {when} step {step}. It shows in {_first_of(tags)}, but in no layer of the model "
+                "on this step. To find its place, log more often, and add modules to `log.activations`."
+            )
+        nearest = places[::-1]
+        nearest.sort(key=lambda place: self._ranks.get(place, len(self._ranks)))
+        return (
+            f"non-finite gradient at step {step}. Nearest the loss it is in {_first_of(nearest)}. If the loss is "
+            "finite, the cause is at the first of these or just after it in forward. To narrow that down, add modules "
+            "to `log.activations`, or run that step under `torch.autograd.detect_anomaly()`."
+        )
+
+
+def _first_of(names: list[str]) -> str:
+    rest = f", and {len(names) - _MOST_PLACES} more" if len(names) > _MOST_PLACES else ""
+    return ", ".join(names[:_MOST_PLACES]) + rest

@@ -1,0 +1,58 @@
+"""Refuses, before the first step, the rules that cannot be right in this run."""
+
+from collections.abc import Iterable, Iterator
+
+from torch import nn
+
+from gradsurgery._attach.context import ANY_LENGTH, HostInfo
+from gradsurgery._errors import Problem
+from gradsurgery._plan.plan import Plan, PlannedRule
+
+
+def check_fitness(plan: Plan, setting: HostInfo, others: Iterable[Plan]) -> None:
+    """`others` are the plans that are attached elsewhere in this process."""
+    document = plan.spec.document
+    attached = {(one.name, thing) for other in others for one in other.rules for thing in _things(one)}
+    replicated = any(isinstance(entry.member, nn.DataParallel) for entry in plan.index.entries)
+    for planned in plan.rules:
+        for problem in _problems(planned, setting, attached, replicated):
+            document.report(("rules", planned.name, *problem.path), str(problem))
+    if plan.spec.log.every_n_steps and not setting.has_clock:
+        document.report(("log", "every_n_steps"), "logging needs steps to count. Pass `optimizer=` to `attach`.")
+
+
+def _things(planned: PlannedRule) -> list[int]:
+    entries = [*planned.parameters, *(site.entry for site in planned.calls)]
+    return [id(entry.member) for entry in entries]
+
+
+def _problems(
+    planned: PlannedRule, setting: HostInfo, attached: set[tuple[str, int]], replicated: bool
+) -> Iterator[Problem]:
+    rule = planned.rule
+    if any((planned.name, thing) in attached for thing in _things(planned)):
+        yield Problem(
+            "it is attached to this model already, and would act twice. Call `remove()` on the earlier attachment."
+        )
+    timed = rule.schedules or rule.from_step != 0 or rule.until_step is not None
+    if not setting.has_clock and (planned.parameters or timed):
+        need = "acts when the optimizer steps" if planned.parameters else "depends on the step"
+        yield Problem(f"it {need}. Pass `optimizer=` to `attach`.")
+    if setting.total_steps is None:
+        for path in rule.percentages if setting.trains or rule.changes_values else ():
+            yield Problem(
+                f"{path[-1]!r} is a percentage, but the length of the run is unknown. {setting.unknown_length}",
+                *path,
+            )
+    elif setting.total_steps > ANY_LENGTH and rule.is_empty_window(setting.total_steps):
+        yield Problem(
+            f"in a run of {setting.total_steps} steps, 'until_step' is not after 'from_step'. Raise it.",
+            "until_step",
+        )
+    if planned.parameters and setting.hides_gradients and setting.trains:
+        yield Problem(
+            f"{setting.hides_gradients} keeps parameters' gradients where a rule cannot see them. "
+            "Use the site 'input' or 'output', or train with DDP or FSDP2."
+        )
+    if replicated and not planned.parameters:
+        yield Problem("the replicas that `nn.DataParallel` makes would run without it. Use DistributedDataParallel.")

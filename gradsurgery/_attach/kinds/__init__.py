@@ -1,0 +1,1 @@
+"""What a tap runs around a call: a wrapper for each way in which rules act."""

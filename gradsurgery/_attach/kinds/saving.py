@@ -1,0 +1,123 @@
+"""The wrappers of `replace_saved`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from gradsurgery._attach.live import LiveSite, Progress
+from gradsurgery._attach.taps.picking import picked_inputs, picked_outputs
+from gradsurgery._attach.taps.tap import Call
+from gradsurgery._autograd.saved.codecs import Codec
+from gradsurgery._autograd.saved.records import Share
+from gradsurgery._autograd.saved.saver import Saver
+from gradsurgery._calls import containers
+from gradsurgery._calls.arguments import Args, Kwargs
+from gradsurgery._measure.gauges import Total
+from gradsurgery._torch.backward import NO_BACKWARD, backward_id
+from gradsurgery._torch.checkpoints import is_checkpoint_hook, open_regions
+from gradsurgery._torch.compiler import eagerly, never_compiled
+from gradsurgery._torch.saved_hooks import innermost_hooks
+
+_INSIDE_CHECKPOINT = (
+    "it lies inside a checkpointed region, where nothing is held for backward, so it does nothing there. "
+    "Remove the rule or the checkpoint."
+)
+
+
+class Budget:
+    """Judges once, as the first backward begins, whether a rule frees more than it adds."""
+
+    def __init__(self, codec: Codec, saver: Saver) -> None:
+        self.codec, self._saver = codec, saver
+        self._judged = False
+
+    def judge(self, at: LiveSite) -> None:
+        if self._judged:
+            return
+        self._judged = True
+        shares = self._saver.shares_of(at.live.planned.order)
+        added = sum(share.bytes_added() for share, _ in shares)
+        freed = sum(share.record.nbytes for share, is_gone in shares if is_gone)
+        stuck = any(share.bytes_added() for share, is_gone in shares if not is_gone)
+        if stuck and added > freed:
+            at.warn(
+                "adds memory",
+                f"it adds memory: it holds {added:,} bytes and frees {freed:,}, because the original stays alive. "
+                "Another op saves it too, or the model or the batch holds it. Use `output` on the module that "
+                "makes the tensor, or `module` around all that save it.",
+            )
+
+
+class SiteClaimant:
+    def __init__(self, at: LiveSite, budget: Budget) -> None:
+        self.at, self._budget = at, budget
+        self.label, self.codec, self.order = at.label, budget.codec, at.live.planned.order
+        self.warn = at.warn
+
+    def replaced(self) -> None:
+        self.at.reach(Progress.ACTED)
+
+    def account(self, share: Share) -> None:
+        live = self.at.live
+        self._budget.judge(self.at)
+        if live.measuring:
+            for tag, size in (("bytes_before", share.bytes_handed()), ("bytes_after", share.bytes_held())):
+                gauge = live.gauges[tag]
+                assert isinstance(gauge, Total)
+                gauge.add(size)
+
+
+def _is_checkpointed() -> bool:
+    return is_checkpoint_hook(innermost_hooks()) or any(region.reentrant for region in open_regions())
+
+
+class SavedScope:
+    """Has the hooks on during a call. Without claimants it only carries them for the users of marked outputs."""
+
+    def __init__(self, saver: Saver, claimants: Sequence[SiteClaimant]) -> None:
+        self._saver, self._claimants = saver, claimants
+        self._modules, self._inputs, self._outputs = (
+            [one for one in claimants if one.at.planned.side == side] for side in ("module", "input", "output")
+        )
+
+    def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        if not is_compiling():
+            return self._run(call, args, kwargs)
+        # A compiled graph saves other tensors than its source does, so the call stays out of it.
+        return (self._uncompiled if self._claimants and torch.is_grad_enabled() else _plain)(call, args, kwargs)
+
+    def _run(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        if backward_id() != NO_BACKWARD:
+            return call(args, kwargs)
+        if _is_checkpointed():
+            for one in self._claimants:
+                one.warn("inside checkpoint", _INSIDE_CHECKPOINT)
+                one.at.reach(Progress.ACTED)  # No second warning that it never acted.
+            return call(args, kwargs)
+        if not torch.is_grad_enabled():
+            return call(args, kwargs)
+        for one in self._claimants:
+            one.at.reach(Progress.READY)
+        inputs = [
+            (tensor, one)
+            for one in self._inputs
+            for _, tensor in picked_inputs(one.at, args, kwargs, one.at.planned.picks)
+        ]
+        with self._saver.scope(self._modules[0] if self._modules else None, inputs) as scope:
+            output = eagerly(call, args, kwargs) if self._claimants else call(args, kwargs)
+            for one in self._outputs:
+                for _, tensor in picked_outputs(one.at, output):
+                    self._saver.mark_output(tensor, one)
+            if scope.is_outermost:
+                self._saver.finish([tensor for _, tensor in containers.tensors_in(output)])
+        if self._outputs:
+            self._saver.follow_outputs(self._outputs[0])
+        return output
+
+    _uncompiled = never_compiled(_run)
+
+
+def _plain(call: Call, args: Args, kwargs: Kwargs) -> Any:
+    return call(args, kwargs)

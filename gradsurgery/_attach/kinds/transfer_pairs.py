@@ -1,0 +1,101 @@
+"""The wrappers of a `transfer` whose source and target are two calls."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from gradsurgery._attach.checks.unreached import UnreachedParameters
+from gradsurgery._attach.kinds.transfers import ACROSS_REENTRANT, Grafter, Source
+from gradsurgery._attach.live import LiveSite, Progress
+from gradsurgery._attach.taps.passing import call_with
+from gradsurgery._attach.taps.picking import picked_inputs, picked_outputs
+from gradsurgery._attach.taps.tap import Call
+from gradsurgery._calls.arguments import Args, Kwargs
+from gradsurgery._calls.containers import Found
+from gradsurgery._torch.backward import NO_BACKWARD, after_this_backward, backward_id
+from gradsurgery._torch.checkpoints import open_regions
+
+
+class PairTransfer(Grafter):
+    """Pairs each call of the target with the latest call of the source in that forward."""
+
+    def __init__(self, source: LiveSite, target: LiveSite, unreached: UnreachedParameters) -> None:
+        super().__init__(target, unreached)
+        self._source = source
+        self.in_model_call = False
+        # Two places, so that a new call of the model can drop its last source without first reading it.
+        self._from_model_call: Source | None = None
+        self._from_elsewhere: Source | None = None
+
+    def forget_last_model_call(self) -> None:
+        self._from_model_call = None
+
+    def forget(self) -> None:
+        self._from_model_call = self._from_elsewhere = None
+
+    def on_gradient(self) -> None:
+        super().on_gradient()
+        self._source.reach(Progress.ACTED)
+        after_this_backward(self.forget)
+
+    def source_wrapper(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        at = self._source
+        if at.planned.side == "input":
+            self._put(lambda: picked_inputs(at, args, kwargs, at.planned.picks))
+            return call(args, kwargs)
+        output = call(args, kwargs)
+        self._put(lambda: picked_outputs(at, output))
+        return output
+
+    def target_wrapper(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        at = self.at
+        if not torch.is_grad_enabled():
+            return call(args, kwargs)
+        if at.planned.side == "input":
+            swaps = self.swaps(self._take(), picked_inputs(at, args, kwargs, at.planned.picks))
+            return call_with(self.aliases, call, args, kwargs, swaps) if swaps else call(args, kwargs)
+        return self.grafted(self._take, call, args, kwargs)
+
+    def _put(self, find: Callable[[], Found]) -> None:
+        source = Source(None)
+        if torch.is_grad_enabled():
+            at = self._source
+            at.reach(Progress.READY)
+            source = self.capture(at, find())
+            if not is_compiling():
+                regions = tuple(id(region.owner) for region in open_regions())
+                source = Source(source.tensor, source.version, backward_id(), regions)
+        self._from_model_call, self._from_elsewhere = (source, None) if self.in_model_call else (None, source)
+
+    def _take(self) -> Source:
+        source = self._from_model_call if self._from_model_call is not None else self._from_elsewhere
+        if not is_compiling() and source is not None and source.backward != backward_id():
+            source = None
+        if source is None:
+            if not is_compiling() and backward_id() != NO_BACKWARD:
+                raise self.at.error(ACROSS_REENTRANT)
+            raise self.at.error(
+                f"the target ran, but its source, {self._source.planned}, has not run before it in this forward. "
+                "Name a source that is computed first."
+            )
+        for region in () if is_compiling() else open_regions():
+            if id(region.owner) not in source.regions and not region.reentrant:
+                region.around_recomputation(functools.partial(self._with_source, source))
+        return source
+
+    def _with_source(self, source: Source, recompute: Callable[..., Any]) -> Callable[..., Any]:
+        """A region with the target inside and the source outside needs that source again."""
+
+        def run(*args: Any) -> Any:
+            kept = self._from_model_call, self._from_elsewhere
+            again = Source(source.tensor, source.version, backward_id())
+            self._from_model_call, self._from_elsewhere = again, None
+            try:
+                return recompute(*args)
+            finally:
+                self._from_model_call, self._from_elsewhere = kept
+
+        return run

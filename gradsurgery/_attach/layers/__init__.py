@@ -1,1 +1,0 @@
-"""What a tap runs around a call: a layer for each way in which rules act."""

@@ -1,0 +1,1 @@
+"""Getting onto a model's calls, and off them again."""

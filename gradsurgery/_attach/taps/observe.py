@@ -1,0 +1,93 @@
+"""The wrapper behind `activation_grad_norm/*`. It only looks, so a logged run equals an unlogged one."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from gradsurgery._attach.context import Context
+from gradsurgery._attach.probes import Probe, send_to_probe
+from gradsurgery._attach.taps.passing import output_with, passed_containers
+from gradsurgery._attach.taps.tap import Call
+from gradsurgery._autograd.cut import share_attributes
+from gradsurgery._autograd.saved.geometry import Geometry
+from gradsurgery._calls import containers
+from gradsurgery._calls.arguments import Args, Kwargs
+from gradsurgery._torch.backward import backward_id
+from gradsurgery._torch.compiler import is_traced
+from gradsurgery._torch.versions import base_of, version, version_watcher
+
+Look = Callable[[Tensor], object]
+
+
+class Observe:
+    """Lies inside the output rules, so the gradient has passed them when it arrives."""
+
+    def __init__(self, context: Context, probe: Probe, *, is_cut_next: bool) -> None:
+        self._context, self._probe, self._is_cut_next = context, probe, is_cut_next
+
+    def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        if not torch.is_grad_enabled() or not (is_compiling() or self._context.measuring):
+            return call(args, kwargs)
+        passed = passed_containers(args, kwargs)
+        output = call(args, kwargs)
+        seen: list[tuple[Tensor, Tensor]] = []
+        changes = []
+        for path, tensor in containers.tensors_in(output):
+            known = [new for old, new in seen if old is tensor]
+            if not known and tensor.requires_grad:
+                if is_compiling():
+                    known = [watch_in_graph(tensor, self._probe.token, self._is_cut_next)]
+                else:
+                    known = [_watch(tensor, self._probe, self._is_cut_next)]
+                seen.append((tensor, known[0]))
+            if known and known[0] is not tensor:
+                changes.append((path, known[0]))
+        return output_with(output, changes, passed)
+
+
+def watch_in_graph(tensor: Tensor, token: Tensor, is_cut_next: bool) -> Tensor:
+    """Runs while the compiler traces, so what its hooks do becomes part of the compiled backward."""
+    return _watch(tensor, functools.partial(send_to_probe, token), is_cut_next)
+
+
+def _watch(tensor: Tensor, look: Look, is_cut_next: bool) -> Tensor:
+    # An alias sees only what comes through this output, where the tensor has other users too. Unlike `view_as`,
+    # it hands on the very gradient that it gets.
+    tensor = share_attributes(tensor, torch.ops.aten.alias.default(tensor)) if tensor.is_leaf or is_cut_next else tensor
+    base = base_of(tensor)
+    if base is tensor or base.grad_fn is None or base.dtype is not tensor.dtype:
+        _on_gradient(tensor, look)
+        return tensor
+    # An in-place op on a view drops the view's own node, and then the gradient reaches only the base's.
+    watcher = tensor if is_traced(tensor) else version_watcher(tensor)
+    first_version, whole, part = version(tensor), Geometry.of(base), Geometry.of(tensor)
+    measured_in: list[int] = []
+
+    def at_view(grad: Tensor) -> None:
+        if is_cut_next or version(watcher) == first_version:  # A cut keeps the node that it was made from.
+            measured_in.append(backward_id())
+            look(grad)
+
+    def at_base(grad: Tensor) -> None:
+        if version(watcher) != first_version and backward_id() not in measured_in:
+            laid_out = grad.new_empty_strided(whole.shape, whole.strides).copy_(grad.detach())
+            look(part._replace(offset=part.offset - whole.offset).on(laid_out))
+
+    _on_gradient(tensor, at_view)
+    _on_gradient(base, at_base)
+    return tensor
+
+
+def _on_gradient(tensor: Tensor, look: Look) -> None:
+    output = tensor.output_nr
+
+    def hook(grads: tuple[Tensor | None, ...]) -> None:
+        if (grad := grads[output]) is not None:
+            look(grad)
+
+    assert tensor.grad_fn is not None
+    tensor.grad_fn.register_prehook(hook)

@@ -1,0 +1,1 @@
+"""`custom_gradient`: the decorator, its node, and what it keeps for backward."""

@@ -1,0 +1,1 @@
+"""What modules receive and return: arguments, containers and picks. Knows no autograd."""

@@ -1,0 +1,1 @@
+"""From measurements to events, pictures and panels."""

@@ -1,0 +1,67 @@
+"""What the gradient-flow picture shows, and when it is drawn."""
+
+import dataclasses
+import time
+import warnings
+
+from gradsurgery._attach.monitor import Reading, layers_of
+from gradsurgery._dashboard.flow_history import FlowHistory
+from gradsurgery._dashboard.flow_markers import RuleMarker, markers_of
+from gradsurgery._errors import SurgeryWarning
+from gradsurgery._plan.plan import Plan
+
+# A picture costs as much as a hundred readings, so the gaps grow: it is due at readings 8, 32, 128 and so on.
+_FIRST_DUE, _GROWTH, _LONGEST_GAP_SECONDS = 8, 4, 3600
+
+
+class Flow:
+    def __init__(self, plan: Plan, step: int) -> None:
+        self.history = FlowHistory([layer.name for layer in layers_of(plan.index)], step)
+        self.step = step  # The last one that the picture tells of.
+        self.edits: list[int] = []
+        self._marks: dict[str, RuleMarker] = {}
+        self._holding: set[str] = set()
+        self._is_wanted = self._is_stale = self._has_failed = False
+        self._due, self._drawn_at = _FIRST_DUE, time.monotonic()
+
+    def on_rules(self, step: int, plan: Plan, *, is_edit: bool) -> None:
+        log, marks = plan.spec.log, markers_of(plan)
+        self._is_wanted = log.flow and (log.every_n_steps != 0 or self.history.readings > 0)
+        self._marks, self._holding = self._marks | marks, set(marks)
+        self.edits += [step] if is_edit else []
+        self.step, self._is_stale = step, True
+
+    def on_reading(self, reading: Reading) -> None:
+        self.history.add(reading.step, reading.layers)
+        self.step, self._is_stale = reading.step, True
+
+    @property
+    def is_due(self) -> bool:
+        return self.history.readings >= self._due or time.monotonic() - self._drawn_at > _LONGEST_GAP_SECONDS
+
+    @property
+    def marks(self) -> list[RuleMarker]:
+        return [
+            mark if name in self._holding else dataclasses.replace(mark, label=f"{mark.label}, removed")
+            for name, mark in self._marks.items()
+        ]
+
+    def picture(self) -> bytes | None:
+        """A PNG, unless none is wanted or nothing has happened since the last."""
+        if not (self._is_wanted and self._is_stale) or self._has_failed:
+            return None
+        while self._due <= self.history.readings:
+            self._due *= _GROWTH
+        self._is_stale, self._drawn_at = False, time.monotonic()
+        try:
+            from gradsurgery._dashboard.flow_picture import draw_flow
+
+            return draw_flow(self.history, self.marks, self.edits)
+        except Exception as error:  # A broken font cache or matplotlib install is no reason to lose a run.
+            self._has_failed = True
+            message = (
+                f"the gradient-flow picture cannot be drawn ({type(error).__name__}: {error}). The run goes on "
+                "without it. Check that matplotlib works, or set `flow: false` under `log`."
+            )
+            warnings.warn(message, SurgeryWarning, stacklevel=2)
+            return None

@@ -1,0 +1,43 @@
+"""Where each rule acts, in rows of the gradient-flow picture."""
+
+import bisect
+from dataclasses import dataclass
+
+from gradsurgery._attach.monitor import layers_of
+from gradsurgery._plan.index import Entry, ModelIndex, with_all_below
+from gradsurgery._plan.plan import Plan, PlannedRule
+
+
+@dataclass(frozen=True)
+class RuleMarker:
+    """Layer i lies between i and i + 1. A span of no length is a place between two layers."""
+
+    label: str
+    spans: list[tuple[int, int]]
+
+
+def markers_of(plan: Plan) -> dict[str, RuleMarker]:
+    positions = [layer.position for layer in layers_of(plan.index)]
+    return {planned.name: RuleMarker(_label(planned), _spans(planned, plan.index, positions)) for planned in plan.rules}
+
+
+def _label(planned: PlannedRule) -> str:
+    site = planned.rule.site
+    return f"{planned.name} ({planned.rule.kind}{'' if site in (None, 'module') else f' on {site}'})"
+
+
+def _spans(planned: PlannedRule, index: ModelIndex, positions: list[int]) -> list[tuple[int, int]]:
+    def first_name(entry: Entry) -> Entry:
+        return index.names_of[id(entry.member)][0]
+
+    spans = set()
+    for parameter in planned.parameters:
+        row = bisect.bisect_left(positions, (first_name(parameter).parent or index.root).position)
+        spans.add((row, row + 1))
+    for site in planned.sites or planned.calls:
+        module = first_name(site.entry)
+        top = bisect.bisect_left(positions, module.position)
+        bottom = bisect.bisect_right(positions, max(entry.position for entry in with_all_below([module])))
+        side = "module" if site.op or site.method not in (None, "forward") else site.side
+        spans.add({"input": (top, top), "output": (bottom, bottom)}.get(side, (top, bottom)))
+    return sorted(spans)

@@ -1,0 +1,213 @@
+"""Draws the gradient flow. Importing this imports matplotlib, but never pyplot, so no backend is chosen."""
+
+import io
+import math
+from collections.abc import Sequence
+
+import matplotlib
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize, to_rgba
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from gradsurgery._dashboard.flow_history import FlowHistory
+from gradsurgery._dashboard.flow_markers import RuleMarker
+from gradsurgery._measure.meter import Floats
+
+# The user's style could hide the picture or call LaTeX, and a `$` in a name must not start a formula.
+_STYLE = ["default", {"text.parse_math": False, "font.size": 11, "figure.dpi": 100, "hatch.color": "#999999"}]
+_ZERO, _MISSING, _NONFINITE, _EDIT = "none", "#bdbdbd", "#e41a1c", "#d600a8"
+_HATCH = "///"  # On the background, which shows where a cell is zero.
+_RULE_COLOURS = ("#ff7f0e", "#1f77b4", "#000000", "#9467bd", "#8c564b", "#17becf", "#2ca02c", "#7f7f7f")
+_MOST_ROWS, _MOST_EDIT_LABELS, _LONGEST_NAME = 200, 4, 32
+# In pixels.
+_WIDTH, _LINE, _LANE, _ABOVE, _BELOW, _RIGHT = 860, 19, 13, 80, 52, 104
+
+
+def draw_flow(history: FlowHistory, marks: Sequence[RuleMarker], edits: Sequence[int]) -> bytes:
+    """A PNG of the layers in model order against the steps."""
+    with matplotlib.style.context(_STYLE):  # type: ignore[arg-type]
+        if history.readings == 0:
+            return _notice(
+                "No step was logged, so there is nothing to draw.\nIf the run was shorter than the logging interval, "
+                "lower\nthe Trainer's log_every_n_steps, or every_n_steps under log."
+            )
+        if np.isnan(history.table).all():
+            return _notice("No parameter had a gradient that could be\nmeasured on the logged steps.")
+        return _png(flow_figure(history, marks, edits))
+
+
+def flow_figure(history: FlowHistory, marks: Sequence[RuleMarker], edits: Sequence[int]) -> Figure:
+    marks = _few(marks)
+    keys = _legend_keys(history.table, marks, edits)
+    height = min(max(len(history.layers) * 26, 200), 680)
+    columns = 2 if _widest([str(key.get_label()) for key in keys]) < _WIDTH / 2 - 70 else 1
+    below = _BELOW + math.ceil(len(keys) / columns) * (_LINE + 2) + 6
+    figure = Figure(figsize=(_WIDTH / 100, (_ABOVE + height + below) / 100))
+    names = _row_labels(history.layers, height // _LINE)
+    left = 24 + _widest(list(names.values()))
+    lanes = _LANE * len(marks) + (8 if marks else 0)
+
+    def axes(x: float, width: float) -> Axes:
+        whole = _ABOVE + height + below
+        return figure.add_axes((x / _WIDTH, below / whole, width / _WIDTH, height / whole))
+
+    cells = axes(left, _WIDTH - left - lanes - _RIGHT)
+    scale = _draw_cells(cells, history)
+    cells.set_yticks([row + 0.5 for row in names], list(names.values()))
+    _draw_edits(cells, edits)
+    if marks:
+        _draw_marks(axes(_WIDTH - lanes - _RIGHT + 4, lanes - 4), marks, len(history.layers))
+    if scale is not None:
+        _draw_scale(figure, axes(_WIDTH - _RIGHT + 12, 14), scale)
+    top = 1 - 8 / (_ABOVE + height + below)
+    figure.text(0.012, top, "Gradient norm of each layer, in model order", va="top", size=14, weight="bold")
+    figure.text(0.012, top - 25 / (_ABOVE + height + below), _summary(history), va="top")
+    if keys:
+        figure.legend(
+            handles=keys, loc="lower center", ncols=columns, frameon=False, borderaxespad=0.1, labelspacing=0.35
+        )
+    return figure
+
+
+def _draw_cells(axes: Axes, history: FlowHistory) -> ScalarMappable | None:
+    """Returns the colour scale, unless no cell needs one."""
+    count = len(history.layers)
+    per_row = math.ceil(count / _MOST_ROWS)
+    rows = np.arange(0, count, per_row)
+    table = np.fmax.reduceat(history.table, rows)
+    colours = np.empty((*table.shape, 4))
+    for colour, where in ((_ZERO, table == 0), (_MISSING, np.isnan(table)), (_NONFINITE, np.isinf(table))):
+        colours[where] = to_rgba(colour)
+    ordinary, scale = np.isfinite(table) & (table > 0), None
+    if ordinary.any():
+        powers = np.log10(table[ordinary])
+        low = math.floor(powers.min())
+        scale = ScalarMappable(Normalize(low, max(math.ceil(powers.max()), low + 1)), "viridis")
+        colours[ordinary] = scale.to_rgba(powers)
+    axes.pcolormesh(np.array(history.edges) - 0.5, [*rows, count], colours)
+    axes.patch.set_hatch(_HATCH)
+    axes.set_ylim(count, 0)
+    axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{round(step):,}"))
+    merged = [f"{history.readings_per_column} logged steps"] if history.readings_per_column > 1 else []
+    merged += [f"{per_row} layers"] if per_row > 1 else []
+    axes.set_xlabel("step" + (f" (a cell shows the largest of {' and '.join(merged)})" if merged else ""))
+    return scale
+
+
+def _draw_scale(figure: Figure, axes: Axes, scale: ScalarMappable) -> None:
+    bar = figure.colorbar(scale, cax=axes, ticks=MaxNLocator(8, integer=True), label="L2 norm")
+    bar.formatter = FuncFormatter(lambda power, _: f"{10**power:g}" if abs(power) < 4 else f"1e{power:.0f}")
+
+
+def _draw_edits(axes: Axes, edits: Sequence[int]) -> None:
+    if not edits:
+        return
+    start, end = axes.get_xlim()
+    end = max(end, edits[-1] + 0.5)
+    axes.set_xlim(start, end)
+    lines, across = [step - 0.5 for step in edits], axes.get_xaxis_transform()
+    axes.vlines(lines, 0, 1, colors="white", linewidths=2.5, transform=across)
+    axes.vlines(lines, 0, 1.01, colors=_EDIT, linestyles="--", linewidths=1.5, transform=across, clip_on=False)
+    labelled = -math.inf
+    for step in edits:
+        if step - labelled >= (end - start) / _MOST_EDIT_LABELS:
+            axes.text(step - 0.5, 1.015, f"edit at {step:,}", color=_EDIT, ha="center", va="bottom", transform=across)
+            labelled = step
+
+
+def _draw_marks(axes: Axes, marks: Sequence[RuleMarker], layers: int) -> None:
+    for lane, (mark, colour) in enumerate(zip(marks, _RULE_COLOURS, strict=False)):
+        bars = [(top, max(bottom, top + layers / _MOST_ROWS)) for top, bottom in mark.spans if top < bottom]
+        points = [top for top, bottom in mark.spans if top == bottom]
+        if bars:
+            tops, bottoms = zip(*bars, strict=True)
+            axes.vlines([lane] * len(bars), tops, bottoms, colors=colour, linewidths=5, antialiased=False)
+        axes.plot([lane] * len(points), points, "<", color=colour, markersize=7, clip_on=False)
+    axes.set(xlim=(-0.5, len(marks) - 0.5), ylim=(layers, 0))
+    axes.set_axis_off()
+
+
+def _few(marks: Sequence[RuleMarker]) -> Sequence[RuleMarker]:
+    if len(marks) <= len(_RULE_COLOURS):
+        return marks
+    rest = marks[len(_RULE_COLOURS) - 1 :]
+    joined = RuleMarker(f"and {len(rest)} more", sorted({span for mark in rest for span in mark.spans}))
+    return [*marks[: len(_RULE_COLOURS) - 1], joined]
+
+
+def _legend_keys(table: Floats, marks: Sequence[RuleMarker], edits: Sequence[int]) -> list[Patch | Line2D]:
+    cases = (
+        ("exactly zero", _ZERO, table == 0),
+        ("no gradient", _MISSING, np.isnan(table)),
+        ("NaN or inf", _NONFINITE, np.isinf(table)),
+    )
+    keys: list[Patch | Line2D] = [
+        Patch(facecolor=colour, edgecolor="#777777", hatch=_HATCH if colour == _ZERO else None, label=label)
+        for label, colour, where in cases
+        if where.any()
+    ]
+    keys += [Line2D([], [], color=_EDIT, linestyle="--", label="the rules were edited")] if edits else []
+    for mark, colour in zip(marks, _RULE_COLOURS, strict=False):
+        shape = "s" if any(top < bottom for top, bottom in mark.spans) else "<"
+        keys.append(Line2D([], [], color=colour, marker=shape, linestyle="", label=f"rule {_legible(mark.label, 64)}"))
+    return keys
+
+
+def _summary(history: FlowHistory) -> str:
+    """Names the extremes, since not every row of a deep model has a label."""
+    norms, start = history.latest, f"At step {history.edges[-1] - 1:,}: "
+    if np.isnan(norms).all():
+        return f"{start}no layer has a gradient"
+    if bad := int(np.isinf(norms).sum()):
+        return f"{start}NaN or inf in {bad} of {len(norms)} layers"
+    extremes = (("smallest", int(np.nanargmin(norms))), ("largest", int(np.nanargmax(norms))))
+    return start + ", ".join(f"{word} {norms[at]:.2g} in {_name(history.layers[at])}" for word, at in extremes)
+
+
+def _row_labels(layers: Sequence[str], room: int) -> dict[int, str]:
+    """Evenly spaced, and always with the last layer."""
+    stride, last = math.ceil(len(layers) / room), len(layers) - 1
+    return {row: _name(layers[row]) for row in [*range(0, last - stride + 1, stride), last]}
+
+
+def _name(layer: str) -> str:
+    """A long one loses letters from the left on, but keeps the numbers that tell it from its neighbours."""
+    segments = layer.split(".")
+    for at, segment in enumerate(segments[:-1]):
+        if len(".".join(segments)) > _LONGEST_NAME:
+            segments[at] = segment[:3] + "".join(filter(str.isdigit, segment[3:]))
+    return "(the model)" if layer == "." else _legible(".".join(segments), _LONGEST_NAME)
+
+
+def _legible(text: str, longest: int) -> str:
+    """With escapes for what the font lacks, and without the middle of a long name."""
+    font = get_font(findfont(FontProperties()))
+    text = "".join(one if one.isprintable() and font.get_char_index(ord(one)) else ascii(one)[1:-1] for one in text)
+    head = longest // 2
+    return text if len(text) <= longest else f"{text[:head]}\N{HORIZONTAL ELLIPSIS}{text[head + 1 - longest :]}"
+
+
+def _widest(texts: Sequence[str]) -> float:
+    renderer, font = RendererAgg(1, 1, 100), FontProperties()
+    return max(renderer.get_text_width_height_descent(text, font, False)[0] for text in [" ", *texts])
+
+
+def _notice(text: str) -> bytes:
+    figure = Figure(figsize=(6, 1.5))
+    figure.text(0.5, 0.5, text, ha="center", va="center", size=12, linespacing=1.5)
+    return _png(figure)
+
+
+def _png(figure: Figure) -> bytes:
+    file = io.BytesIO()
+    FigureCanvasAgg(figure).print_png(file)
+    return file.getvalue()

@@ -1,0 +1,1 @@
+"""The host for a training loop of your own: `attach`."""

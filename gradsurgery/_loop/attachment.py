@@ -1,0 +1,151 @@
+"""`attach`: the door for a training loop of your own."""
+
+from collections.abc import Iterable, Sequence
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from gradsurgery._attach.checks.strategies import ddp_wrappers, hider_of_gradients, needs_every_gradient
+from gradsurgery._attach.context import HostInfo
+from gradsurgery._attach.engine import Engine
+from gradsurgery._attach.step.optimizers import innermost
+from gradsurgery._attach.taps.patches import Patches, StandIn
+from gradsurgery._errors import RuleError
+from gradsurgery._measure.ranks import Ranks
+from gradsurgery._plan.index import ModelIndex
+from gradsurgery._spec.load import Rules, allowed_packages, load, source_of
+from gradsurgery._torch.compiler import never_compiled
+from gradsurgery._torch.optimizers import is_inner_step
+from gradsurgery._torch.scalers import stepped_by_scaler
+
+
+class Attachment:
+    """Rules on a model, until `remove()` or the end of the `with` block."""
+
+    def __init__(self, surgery: Engine, optimizers: Sequence[Optimizer]) -> None:
+        self.metrics: dict[str, float] = {}
+        """The tags and values of the last logged step."""
+        self._surgery: Engine | None = surgery
+        self._optimizers = optimizers
+        self._patches = Patches()
+        surgery.stepper.watch(optimizers)
+        self._handles = [one.register_step_post_hook(self._after_step) for one in optimizers]
+        self._steps_taken = 0
+        scaler = surgery.context.setting.scaler
+        if scaler is None:
+            self._handles += [one.register_step_pre_hook(self._refuse_unknown_scaler) for one in optimizers]
+        else:
+            self._patches.set(scaler, "step", _ScalerStep(scaler.step, self))
+
+    def remove(self) -> None:
+        """Take the rules off. A second call does nothing."""
+        self._end(completed=True)
+
+    def __enter__(self) -> "Attachment":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+        self._end(completed=kind is None)
+
+    def _end(self, *, completed: bool) -> None:
+        surgery, self._surgery = self._surgery, None
+        if surgery is None:
+            return
+        try:
+            if completed:
+                surgery.judge_at_end(alone=True)
+        finally:
+            surgery.remove()
+            self._patches.undo()
+            for handle in self._handles:
+                handle.remove()
+
+    @never_compiled
+    def _refuse_unknown_scaler(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if self._steps_taken == 0 and stepped_by_scaler():
+            raise RuleError(
+                "the loop steps through a GradScaler that `attach` was not given, so rules and logs would see "
+                "scaled gradients and miss skipped steps. Pass `scaler=` to `attach`."
+            )
+
+    @never_compiled
+    def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        surgery = self._surgery
+        if surgery is None or is_inner_step(optimizer):
+            return
+        self._steps_taken += 1
+        self._advance(surgery, optimizer)
+
+    def _step_through_scaler(self, step: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """A step that the scaler skips never reaches the optimizer's hooks, and still counts."""
+        before = self._steps_taken
+        result = step(optimizer, *args, **kwargs)
+        surgery = self._surgery
+        if surgery is not None and self._steps_taken == before and (hooks := surgery.stepper.hooks_of(optimizer)):
+            hooks.announce(None)
+            hooks.announced = False
+            self._advance(surgery, hooks.optimizer)
+        return result
+
+    def _advance(self, surgery: Engine, optimizer: Optimizer) -> None:
+        if optimizer is self._optimizers[-1]:
+            reading = surgery.end_step()
+            self.metrics = self.metrics if reading is None else reading.scalars
+            surgery.begin_step(surgery.context.step + 1)
+
+
+class _ScalerStep(StandIn):
+    def __init__(self, step: Any, attachment: Attachment) -> None:
+        super().__init__(step)
+        self._attachment = attachment
+
+    def __call__(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._attachment._step_through_scaler(self.__wrapped__, optimizer, *args, **kwargs)
+
+
+def attach(
+    model: torch.nn.Module,
+    rules: Rules,
+    *,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    total_steps: int | None = None,
+    allow_imports: Iterable[str] = (),
+) -> Attachment:
+    """Put rules on a model, from this call until `remove()` or the end of the `with` block.
+
+    Args:
+        rules: A path, a dict or a `DictConfig`, in the form of the whole file.
+        optimizer: Needed for parameter rules, schedules, windows and logging. Each of its steps applies the
+            parameter rules and advances the step. Of a list, the last advances it.
+        scaler: The loop's `GradScaler`, if it has one. A step that it skips still counts.
+        total_steps: The length of the run, for percentages.
+        allow_imports: The packages from which `with` and `through` may import.
+    """
+    given = optimizer if isinstance(optimizer, Sequence) else [] if optimizer is None else [optimizer]
+    optimizers = list({id(one): one for one in map(innermost, given)}.values())
+    if total_steps is not None and (
+        isinstance(total_steps, bool) or not isinstance(total_steps, int) or total_steps < 1
+    ):
+        raise RuleError(f"`total_steps` must be a positive count of steps, not {total_steps!r}.")
+    index = ModelIndex(model)
+    groups = [one.process_group for one in ddp_wrappers(model)]
+    setting = HostInfo(
+        has_clock=bool(optimizers),
+        total_steps=total_steps,
+        unknown_length="Pass `total_steps=` to `attach`, or give a count of steps.",
+        scaler=scaler if scaler is not None and scaler.is_enabled() else None,
+        ranks=Ranks.of(groups[0] if groups else None),
+        needs_every_gradient=needs_every_gradient(model),
+        hides_gradients=hider_of_gradients(model),
+    )
+    surgery = Engine(index, setting)
+    try:
+        surgery.adopt(surgery.prepare(load(source_of(rules), allowed_packages(allow_imports))))
+        surgery.begin_step(0)
+        return Attachment(surgery, optimizers)
+    except BaseException:
+        surgery.remove()
+        raise

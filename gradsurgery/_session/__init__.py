@@ -1,0 +1,1 @@
+"""One run, whoever hosts it: where its rules come from, their revisions, its state, and resuming."""

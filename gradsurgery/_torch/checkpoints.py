@@ -1,0 +1,63 @@
+"""Activation checkpointing: which regions are open, and their recomputation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from gradsurgery._torch.frames import callers
+from gradsurgery._torch.functions import inside_function_forward
+from gradsurgery._torch.saved_hooks import Hooks, edit_hook_stack, innermost_hooks
+
+_REENTRANT_FORWARD = torch.utils.checkpoint.CheckpointFunction.forward.__code__
+
+
+class Region:
+    """A checkpointed region whose first forward pass is running."""
+
+    def __init__(self, owner: Any, *, reentrant: bool) -> None:
+        self.owner = owner  # Lives until the region can no longer be recomputed.
+        self.reentrant = reentrant
+
+    def around_recomputation(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        name = "run_function" if self.reentrant else "recompute_fn"
+        setattr(self.owner, name, wrap(getattr(self.owner, name)))
+
+
+def is_checkpoint_hook(hooks: Hooks | None) -> bool:
+    return hooks is not None and getattr(hooks[0], "__module__", None) == torch.utils.checkpoint.__name__
+
+
+def is_checkpoint_signal(error: Exception) -> bool:
+    """A recomputation ends early by raising from a pack hook, through whatever code is running."""
+    return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
+
+
+def saving_for_checkpoint() -> bool:
+    """Whether the op that is saving a tensor now is the entry to a checkpointed region."""
+    for depth, frame in enumerate(callers()):
+        if frame.f_globals is vars(torch.utils.checkpoint):
+            return True
+        if depth == 4:
+            break
+    return False
+
+
+def open_regions() -> list[Region]:
+    regions: list[Region] = []
+
+    def collect(stack: list[Hooks]) -> list[Hooks]:
+        for hooks in filter(is_checkpoint_hook, stack):
+            pack: Any = hooks[0]
+            cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+            if "frame" in cells:
+                regions.append(Region(cells["frame"].cell_contents, reentrant=False))
+        return stack
+
+    if innermost_hooks() is not None:
+        edit_hook_stack(collect)
+    if inside_function_forward():
+        entries = (frame for frame in callers() if frame.f_code is _REENTRANT_FORWARD)
+        regions += [Region(frame.f_locals["ctx"], reentrant=True) for frame in entries]
+    return regions

@@ -1,0 +1,22 @@
+"""`autograd.Function`, without the Python that torch puts around it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+
+def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python prelude, which serves only `torch.func` and costs a third of a call."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def call_backward_directly(function: type[torch.autograd.Function]) -> None:
+    """Spare each of its nodes the search for `backward` or `vjp`."""
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
+
+
+def inside_function_forward() -> bool:
+    """Tells the `forward` of an `autograd.Function` from a plain `no_grad`, which leaves forward AD on."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

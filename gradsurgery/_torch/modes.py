@@ -1,0 +1,21 @@
+"""The modes that this thread is in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import is_grad_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+unseen_by_modes = torch._C.DisableTorchFunction
+under_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack  # Outermost first.
+under_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+set_grad_mode: Callable[[bool], None] = torch._C._set_grad_enabled  # A tenth of the cost of `with enable_grad()`.
+
+
+def records_plainly() -> bool:
+    """Whether autograd is recording, with no compiler, no `torch.func` and no forward mode involved."""
+    return not is_compiling() and is_grad_enabled() and not under_torch_func() and forward_ad._current_level < 0

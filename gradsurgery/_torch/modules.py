@@ -1,0 +1,25 @@
+"""How `nn.Module` is called and wrapped, and where it keeps its members."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+CALL_ATTRIBUTES = ("_call_impl", "_compiled_call_impl")  # `Module.__call__` runs the second, if it is set.
+_WRAPPED_UNDER = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
+
+
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """The module that a compile, checkpoint, FSDP, Fabric or DDP wrapper stands for."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return module.module
+    children = module._modules
+    return next((children[name] for name in _WRAPPED_UNDER if name in children), None)
+
+
+def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_children`, but a child that has two names comes twice."""
+    return ((name, child) for name, child in module._modules.items() if child is not None)
+
+
+def own_buffers(module: nn.Module) -> Iterator[Tensor]:
+    return (buffer for buffer in module._buffers.values() if buffer is not None)

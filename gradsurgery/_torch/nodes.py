@@ -1,0 +1,39 @@
+"""The nodes of autograd's graph: their order, and what they saved."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+Node = Any  # Autograd's node classes are generated in C++ and share no usable base.
+next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
+
+
+def result_shape(node: Node) -> Sequence[int]:
+    return node._input_metadata[0].shape
+
+
+_SLOT = "_raw_saved_"
+_slots_by_type: dict[type, list[str]] = {}
+
+
+def saved_slots(node: Node) -> Iterator[tuple[str, Any]]:
+    """The name of each tensor that `node` saved, with what the pack hook made of it."""
+    slots = _slots_by_type.get(type(node))
+    if slots is None:
+        slots = _slots_by_type[type(node)] = [name for name in dir(node) if name.startswith(_SLOT)]
+    for slot in slots:
+        try:
+            saved = getattr(node, slot)
+        except RuntimeError:  # A backward pass has freed it.
+            continue
+        for one in saved if isinstance(saved, tuple) else (saved,):
+            if one is not None:
+                yield slot[len(_SLOT) :], one.data
+
+
+def saved_number(node: Node, name: str) -> float:
+    return getattr(node, f"_saved_{name}")

@@ -1,0 +1,32 @@
+"""This thread's stack of saved-tensor hooks."""
+
+import sys
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+
+def code_that_saves() -> CodeType | None:
+    """For a pack hook to call: the Python function whose op is saving."""
+    frame = sys._getframe(1).f_back
+    return None if frame is None else frame.f_code
+
+
+def innermost_hooks() -> Hooks | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def edit_hook_stack(edit: Callable[[list[Hooks]], list[Hooks]]) -> None:
+    """Replace this thread's saved-tensor hooks, outermost first, by `edit` of them."""
+    stack: list[Hooks] = []
+    while (hooks := innermost_hooks()) is not None:
+        stack.insert(0, hooks)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    for hooks in edit(stack):
+        torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
