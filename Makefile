@@ -3,7 +3,7 @@ VENV ?= .venv
 PIP_FLAGS ?= --quiet
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint pytest benchmark check-install
+.PHONY: demo test lint pytest test-stacks benchmark check-install
 
 demo: $(VENV)/.demo
 	$(BIN)/python train.py
@@ -17,7 +17,10 @@ lint: $(VENV)/.test
 	$(BIN)/lint-imports --no-cache
 
 pytest: $(VENV)/.test
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/stacks
+
+test-stacks: $(VENV)/.test $(VENV)/.stacks
+	$(BIN)/pytest -q -n 2 --dist loadfile tests/stacks
 
 benchmark: $(VENV)/.test
 	$(BIN)/python -m benchmarks
@@ -26,7 +29,7 @@ check-install:
 	PYTHON=$(PYTHON) bash .ci/check-install
 
 # torch goes first, so that no other package chooses its version.
-$(VENV)/.demo $(VENV)/.test: $(VENV)/.%: pyproject.toml constraints.txt
+$(VENV)/.demo $(VENV)/.test $(VENV)/.stacks: $(VENV)/.%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install $(PIP_FLAGS) -c constraints.txt torch
 	$(BIN)/pip install $(PIP_FLAGS) -c constraints.txt -e ".[$*]"

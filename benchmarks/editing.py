@@ -57,10 +57,10 @@ class Alternates(pl.Callback):
     def on_train_batch_end(self, trainer: pl.Trainer, *_: object) -> None:
         block, position = divmod(trainer.global_step - 1, BLOCK + 1)
         if position == 0:
-            fit, self.watches = self.surgery._fit, block % 4 in (0, 3)
-            fit._editor.close()
-            fit._editor = self.surgery._editor(trainer, watch=self.watches)
-            fit._editor.at_start(trainer.global_step, fit.plan.spec, fit.surgery)
+            session, self.watches = self.surgery._fit.session, block % 4 in (0, 3)
+            session.source.close()
+            session.source = self.surgery._rule_source(trainer, watch=self.watches)
+            session.source.at_start(trainer.global_step, session.plan.spec, session.engine)
             trainer.strategy.barrier()
             self.start = time.perf_counter()
         elif position == BLOCK and block >= 2:  # One round warms up.

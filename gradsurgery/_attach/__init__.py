@@ -1,1 +1,1 @@
-"""From a plan to live, removable hooks; and the step clock."""
+"""The engine: puts a plan onto a model, acts around each optimizer's step, and measures."""

@@ -1,4 +1,4 @@
-"""What the parts of one attachment share."""
+"""The facts of a run that all parts of the engine read."""
 
 import warnings
 from dataclasses import dataclass, field
@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsurgery._attach.clock import Clock
+from gradsurgery._attach.states import RuleStates
 from gradsurgery._autograd.aliases import AliasWatch
 from gradsurgery._errors import SurgeryWarning
 from gradsurgery._measure.ranks import Ranks
+from gradsurgery._plan.index import ModelIndex
 from gradsurgery._torch.scalers import loss_scale
 
 # Stands for the length of a run whose data is not loaded yet. At step 0 every length gives the same rules.
@@ -18,7 +21,7 @@ ANY_LENGTH = 1
 
 @dataclass(frozen=True)
 class HostInfo:
-    """What a door, the callback or `attach`, knows about the run."""
+    """What a host knows about its run, and the engine needs."""
 
     trains: bool = True  # False for evaluation, where only rules that change values hold.
     has_clock: bool = True
@@ -27,29 +30,37 @@ class HostInfo:
     every_n_steps: int = 0  # Unless the rules say otherwise.
     can_log: bool = True
     clips: bool = False
+    saves_on_exception: bool = False  # Then the rules' states are copied before each step.
     scaler: torch.amp.GradScaler | None = None
     ranks: Ranks = field(default_factory=Ranks)
     needs_every_gradient: bool = False  # As DDP does by default.
+    has_static_graph: bool = False
     hides_gradients: str | None = None  # The name of a strategy under which `.grad` is not the gradient.
 
 
 class Context:
-    def __init__(self, setting: HostInfo) -> None:
-        self.setting = setting
-        self.step = 0
+    """What the parts of one engine share."""
+
+    def __init__(self, index: ModelIndex, host: HostInfo) -> None:
+        self.index, self.host = index, host
+        self.clock, self.states = Clock(), RuleStates()
         self.batch: Any = None
-        self.measuring = False
         self.aliases = AliasWatch()
         # With an optimizer, its step shows a scaler that `attach` was not given.
-        self.may_miss_scaler = setting.scaler is None and not setting.has_clock
+        self.may_miss_scaler = host.scaler is None and not host.has_clock
         self._said: set[object] = set()
 
     def loss_scale(self) -> Tensor | None:
-        return None if self.setting.scaler is None else loss_scale(self.setting.scaler)
+        return None if self.host.scaler is None else loss_scale(self.host.scaler)
 
     def warn(self, topic: object, message: str) -> None:
-        """Once for each topic, and only on rank 0."""
+        """Give a SurgeryWarning, once for each topic and only on rank 0."""
         if topic not in self._said:
             self._said.add(topic)
-            if self.setting.ranks.rank == 0:
+            if self.host.ranks.rank == 0:
                 warnings.warn(message, SurgeryWarning, stacklevel=2)
+
+    @property
+    def device(self) -> torch.device:
+        parameters = self.index.parameters
+        return parameters[0].member.device if parameters else torch.device("cpu")

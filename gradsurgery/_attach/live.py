@@ -1,11 +1,8 @@
 """A rule while it is attached: its numbers, its state, its gauges, and whether it has acted."""
 
-import copy
 import enum
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,8 +14,10 @@ from gradsurgery._measure.gauges import Cosine, Gauge, Largest, Mean, Norm, Tota
 from gradsurgery._measure.meter import Meter
 from gradsurgery._plan.plan import PlannedRule
 from gradsurgery._plan.sites import Site
+from gradsurgery._rules.base import Rule
 from gradsurgery._torch.scalers import backward_seems_scaled
 
+R = TypeVar("R", bound=Rule, covariant=True)
 _GAUGES: dict[str, type[Gauge]] = {"norm": Norm, "max": Largest, "mean": Mean, "total": Total, "cosine": Cosine}
 _MISSING_SCALER = (
     "the loss seems to come from a GradScaler that `attach` was not given, so the rule acts on scaled gradients. "
@@ -35,10 +34,12 @@ class Progress(enum.IntEnum):
     ACTED = 3
 
 
-class LiveSite:
-    def __init__(self, live: "LiveRule", site: Site) -> None:
-        self.live, self.planned = live, site
-        self.label = f"{live.planned.label}, at {site}"
+class LiveSite(Generic[R]):
+    """One attached rule at one of its sites."""
+
+    def __init__(self, live: "LiveRule[R]", planned: Site) -> None:
+        self.live, self.planned, self.rule, self.context = live, planned, live.rule, live.context
+        self.label = f"{live.planned.label}, at {planned}"
         self.progress = Progress.UNCALLED
 
     def reach(self, progress: Progress) -> None:
@@ -46,8 +47,8 @@ class LiveSite:
             self.progress = progress
 
     def loss_scale(self) -> Tensor | None:
-        """For a rule whose result depends on it, during backward."""
-        context = self.live.context
+        """The loss scale during backward, for a rule whose result depends on it."""
+        context = self.context
         if context.may_miss_scaler:
             context.may_miss_scaler = False  # The search is slow, so only the first backward is judged.
             if backward_seems_scaled():
@@ -60,23 +61,22 @@ class LiveSite:
         return error
 
     def warn(self, topic: str, message: str) -> None:
-        self.live.context.warn((self.live.planned.name, topic), f"{self.label}: {message}")
+        self.context.warn((self.live.planned.name, topic), f"{self.label}: {message}")
 
 
-class LiveRule:
-    """The `Run` that a rule is handed."""
+class LiveRule(Generic[R]):
+    """An attached rule. It is also the `Run` that the rule's arithmetic is handed."""
 
-    def __init__(self, planned: PlannedRule, context: Context, meter: Meter) -> None:
-        self.planned, self.rule, self.context = planned, planned.rule, context
+    def __init__(self, planned: PlannedRule, built: Any, context: Context, meter: Meter) -> None:
+        self.planned, self.name, self.rule = planned, planned.name, cast(R, planned.rule)
+        self.built, self.context = built, context
         self.sites = [LiveSite(self, site) for site in planned.sites]
         self.partners = [LiveSite(self, site) for sites in planned.partners.values() for site in sites]
         self.stepped: set[str] = set()  # The parameters that it has acted on.
         self.awaited: set[str] = set()  # Those that another rule holds frozen for a while.
-        self.states: dict[str, dict[str, Any]] = {}
-        self.gauges = {
-            tag: _GAUGES[how](meter) for tag, how in self.rule.tags([at.planned.name for at in self.partners]).items()
-        }
-        self.window = self.rule.window(context.setting.total_steps)
+        tags = self.rule.tags([site.planned.name for site in self.partners])
+        self.gauges = {tag: _GAUGES[how](meter) for tag, how in tags.items()}
+        self.window = self.rule.window(context.host.total_steps)
         self.is_active = False
         self._draws: dict[str, tuple[int, int]] = {}
         self.active_steps = 0
@@ -88,18 +88,18 @@ class LiveRule:
         with torch.inference_mode(False):
             self._tensors = {key: torch.zeros((), dtype=torch.float64, device="cpu") for key in self._schedules}
 
-    def continue_from(self, earlier: "LiveRule") -> None:
+    def continue_from(self, earlier: "LiveRule[Rule]") -> None:
         """Take over from the same rule in an earlier revision."""
-        self.states, self.stepped, self.active_steps = earlier.states, earlier.stepped, earlier.active_steps
-        self.awaited = earlier.awaited
+        self.stepped, self.awaited, self.active_steps = earlier.stepped, earlier.awaited, earlier.active_steps
         pairs = zip([*self.sites, *self.partners], [*earlier.sites, *earlier.partners], strict=True)
-        for at, before in pairs:
-            at.progress = before.progress
+        for site, before in pairs:
+            site.progress = before.progress
 
     def move_to(self, step: int) -> None:
+        """Follow the window and the schedules to this step."""
         self.is_active = self.window[0] <= step < self.window[1]
         for key, schedule in self._schedules.items():
-            value = schedule.at(step - self.window[0], self.context.setting.total_steps)
+            value = schedule.at(step - self.window[0], self.context.host.total_steps)
             if self.numbers.get(key) != value:
                 self.numbers[key] = value
                 # Through NumPy, since a new version would invalidate graphs that have saved the tensor.
@@ -107,23 +107,19 @@ class LiveRule:
 
     @property
     def step(self) -> int:
-        return self.context.step
+        return self.context.clock.step
 
     @property
     def batch(self) -> Any:
         return self.context.batch
 
     @property
-    def rank(self) -> int:
-        return self.context.setting.ranks.rank
-
-    @property
     def measuring(self) -> bool:
-        return self.context.measuring
+        return self.context.clock.measuring
 
     @property
     def has_loss_scaler(self) -> bool:
-        return self.context.setting.scaler is not None
+        return self.context.host.scaler is not None
 
     def number(self, key: str) -> float | Tensor:
         if not is_compiling():
@@ -131,25 +127,17 @@ class LiveRule:
         return self._tensors[key] if key in self._tensors else float(self._texts[key])
 
     def state(self, site: str) -> dict[str, Any]:
-        return self.states.setdefault(site, {})
+        return self.context.states.of(self.name).setdefault(site, {})
 
     def seed(self, site: str, seed: int, *, per_rank: bool) -> int:
         step, calls = self._draws.get(site, (self.step, 0))
         call = calls if step == self.step else 0
         self._draws[site] = self.step, call + 1
-        key = repr((self.planned.name, site, seed, self.step, call, self.rank if per_rank else 0))
+        key = repr((self.name, site, seed, self.step, call, self.context.host.ranks.rank if per_rank else 0))
         return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest(), "big")
 
-    @contextmanager
-    def as_aside(self, aside: bool) -> Iterator[None]:
-        """Let the rule act without a trace in its state or in the logs."""
-        kept = self.states, self.context.measuring
-        if aside:
-            self.states, self.context.measuring = copy.deepcopy(self.states), False
-        try:
-            yield
-        finally:
-            self.states, self.context.measuring = kept
+    def warn(self, topic: object, message: str) -> None:
+        self.context.warn((self.planned.label, topic), f"{self.planned.label}: {message}")
 
     def report(self, tag: str, value: Tensor) -> None:
         if self.measuring:
@@ -160,3 +148,7 @@ class LiveRule:
         gauge = self.gauges[tag]
         assert isinstance(gauge, Norm)
         return gauge
+
+
+AnyRule = LiveRule[Rule]
+AnySite = LiveSite[Rule]

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from gradsurgery._attach.checks.nonfinite import BackwardOrder, place_of_output, place_of_parameters
 from gradsurgery._attach.context import Context
-from gradsurgery._attach.live import LiveRule
+from gradsurgery._attach.live import AnyRule
 from gradsurgery._attach.probes import Probe
-from gradsurgery._measure.gauges import Largest, Mean, Norm
+from gradsurgery._measure.gauges import Mean, Norm
 from gradsurgery._measure.histogram import Counts, Histogram
 from gradsurgery._measure.meter import Meter, Sums
 from gradsurgery._measure.parameters import Groups, Peak, PerParameter
@@ -41,38 +42,39 @@ def layers_of(index: ModelIndex) -> dict[Entry, list[Tensor]]:
 
 
 class Monitor:
+    """The gauges of one revision's `log:` settings. `earlier` is that of the revision before."""
+
     def __init__(self, plan: Plan, context: Context, meter: Meter, earlier: "Monitor | None" = None) -> None:
         self._context, self._meter = context, meter
-        log, setting, logged = plan.spec.log, context.setting, plan.logged
-        every = setting.every_n_steps if log.every_n_steps is None else log.every_n_steps
-        self.every_n_steps = every if setting.can_log and setting.trains else 0
-        self._sees_parameters = setting.hides_gradients is None
+        if earlier is not None:
+            earlier.order.stop()
+        log, host, logged = plan.spec.log, context.host, plan.logged
+        every = host.every_n_steps if log.every_n_steps is None else log.every_n_steps
+        every = context.clock.every_n_steps = every if host.can_log and host.trains else 0
+        self._sees_parameters = host.hides_gradients is None
         self._gradients = PerParameter(meter, [entry.member for entry in plan.index.parameters])
         self._modules = _grouped(self._gradients, "module_grad_norm", logged["modules"])
         self._parameters = _grouped(self._gradients, "parameter_grad_norm", logged["parameters"])
         self._layers = self._gradients.groups({layer.name: own for layer, own in layers_of(plan.index).items()})
         self._clipped = Norm(meter)
         self._peak: Peak | None = None
-        if log.peaks and self.every_n_steps:
-            self._peak = Peak(meter, self.every_n_steps, earlier._peak if earlier else None)
+        if log.peaks and every:
+            self._peak = Peak(meter, every, earlier._peak if earlier else None)
         self._loss_scale = Mean(meter)
-        self._updated = {id(entry.member) for entry in logged["updates"]}
-        self._updates, self._weights = (
-            PerParameter(meter, [one.member for one in logged["updates"]]) for _ in range(2)
-        )
+        updated = [entry.member for entry in logged["updates"]]
+        self._updated = set(map(id, updated))
+        self._updates, self._weights = PerParameter(meter, updated), PerParameter(meter, updated)
         self._ratios = [_grouped(part, "update_ratio", logged["updates"]) for part in (self._updates, self._weights)]
         self._histograms = {id(entry.member): (entry.name, Histogram(meter)) for entry in logged["histograms"]}
-        self._activations = {entry: Norm(meter) for entry in logged["activations"] if self.every_n_steps}
+        observed = logged["activations"] if every else []
+        self._activations = {entry.name: Norm(meter) for entry in observed}
         self.order = BackwardOrder(plan.index)
         self.observers = {
             entry: Probe(context, gauge, functools.partial(self.order.note, place_of_output(entry.name)))
-            for entry, gauge in self._activations.items()
+            for entry, gauge in zip(observed, self._activations.values(), strict=True)
         }
         self._measured: list[Tensor] = []
         self._before: dict[int, list[tuple[Tensor, Tensor]]] = {}
-
-    def logs(self, step: int) -> bool:
-        return self.every_n_steps > 0 and (step + 1) % self.every_n_steps == 0
 
     @property
     def measures_every_step(self) -> bool:
@@ -80,24 +82,26 @@ class Monitor:
 
     @property
     def looks_at_updates(self) -> bool:
-        return self._context.setting.clips or bool(self._updated)
+        return self._context.host.clips or bool(self._updated)
 
     @torch.no_grad()
     def on_gradients(self, parameters: Sequence[Tensor], scale: Tensor | None) -> None:
+        """Measure one optimizer's gradients, which are still multiplied by `scale`."""
         if not self._sees_parameters:
             return
         if self._measured:  # By another optimizer in this step.
             known = set(map(id, self._measured))
-            parameters = [one for one in parameters if id(one) not in known]
+            parameters = [parameter for parameter in parameters if id(parameter) not in known]
         grads = gradients_of(parameters)
-        fresh = parameters if len(grads) == len(parameters) else [one for one in parameters if one.grad is not None]
-        self._measured += fresh
+        if len(grads) < len(parameters):
+            parameters = [parameter for parameter in parameters if parameter.grad is not None]
+        self._measured += parameters
         if self._peak is not None:
             self._peak.add(grads, scale)
-        if not self._context.measuring:
+        if not self._context.clock.measuring:
             return
-        self._gradients.add(fresh, grads, scale)
-        for parameter, grad in zip(fresh, grads, strict=True) if self._histograms else ():
+        self._gradients.add(parameters, grads, scale)
+        for parameter, grad in zip(parameters, grads, strict=True) if self._histograms else ():
             if id(parameter) in self._histograms:
                 self._histograms[id(parameter)][1].add(grad, scale)
         if (loss_scale := self._context.loss_scale()) is not None:
@@ -105,11 +109,11 @@ class Monitor:
 
     @torch.no_grad()
     def before_update(self, key: int, parameters: Sequence[Tensor], scale: Tensor | None) -> None:
-        if self._context.setting.clips and self._sees_parameters:
+        if self._context.host.clips and self._sees_parameters:
             self._clipped.add_parameters(gradients_of(parameters), scale)
         if self._updated:
-            watched = [one for one in parameters if id(one) in self._updated and not torch.nn.parameter.is_lazy(one)]
-            self._before[key] = [(one, shards.local(one).clone()) for one in watched]
+            watched = [weight for weight in parameters if id(weight) in self._updated and not is_lazy(weight)]
+            self._before[key] = [(weight, shards.local(weight).clone()) for weight in watched]
 
     @torch.no_grad()
     def after_update(self, key: int) -> None:
@@ -118,22 +122,21 @@ class Monitor:
         self._weights.add(parameters, [before for _, before in pairs])
         self._updates.add(parameters, [before.sub_(shards.local(parameter)) for parameter, before in pairs])
 
-    def end_step(self, rules: Sequence[LiveRule], device: torch.device) -> Reading | None:
+    def end_step(self, rules: Sequence[AnyRule]) -> Reading | None:
         self._measured.clear()
         self._before.clear()
         if self._peak is not None:
             self._peak.end_step()
-        if not self.logs(self._context.step):
+        if not self._context.clock.is_logged_step:
             return None
         self.order.stop()
         for live in rules:
             for gauge in live.gauges.values():
-                if isinstance(gauge, Largest):
-                    gauge.flush()
+                gauge.flush()
         if self._peak is not None:
             self._peak.flush()
-        sums = self._meter.read(device)
-        reading = Reading(self._context.step, layers=self._layers.norms(sums))
+        sums = self._meter.read(self._context.device)
+        reading = Reading(self._context.clock.step, layers=self._layers.norms(sums))
         reading.scalars = self._scalars(sums)
         for live in rules:
             reading.scalars |= _known(_of_rule(live, sums))
@@ -144,13 +147,13 @@ class Monitor:
         return reading
 
     def _scalars(self, sums: Sums) -> dict[str, float]:
-        has_scaler = self._context.setting.scaler is not None
+        has_scaler = self._context.host.scaler is not None
         totals = {
             "grad_norm/total": self._gradients.total(sums),
             "grad_norm/clipped": self._clipped.value(sums),
             "grad_norm/peak": self._peak.value(sums, without_overflows=has_scaler) if self._peak else None,
         }
-        outputs = {f"activation_grad_norm/{one.name}": gauge.value(sums) for one, gauge in self._activations.items()}
+        outputs = {f"activation_grad_norm/{name}": gauge.value(sums) for name, gauge in self._activations.items()}
         updates, weights = (groups.norms(sums) for groups in self._ratios)
         return {
             **_known(totals),
@@ -166,10 +169,10 @@ class Monitor:
         tags = [tag for tag, value in reading.scalars.items() if not math.isfinite(value)]
         tags = [tag for tag in tags if not tag.startswith("update_ratio/")]  # Of weights, not of a gradient.
         scale = self._loss_scale.value(sums)
-        if self._context.setting.scaler is not None and (scale is None or scale >= 1):
+        if self._context.host.scaler is not None and (scale is None or scale >= 1):
             return  # The scaler skips this step. Below 1 it is no longer an overflow that a smaller scale would cure.
         places = {place_of_parameters(name): norm for name, norm in reading.layers.items()}
-        places |= {place_of_output(one.name): gauge.value(sums) or 0 for one, gauge in self._activations.items()}
+        places |= {place_of_output(name): gauge.value(sums) or 0 for name, gauge in self._activations.items()}
         bad = [place for place, norm in places.items() if not math.isfinite(norm)]
         if tags:
             self._context.warn("non-finite", self.order.complaint(reading.step, bad, tags))
@@ -177,15 +180,14 @@ class Monitor:
 
 def _grouped(part: PerParameter, family: str, entries: list[Entry]) -> Groups:
     below = {entry.name: parameters_below([entry]) if entry.is_module else [entry] for entry in entries}
-    return part.groups({f"{family}/{name}": [one.member for one in members] for name, members in below.items()})
+    return part.groups({f"{family}/{name}": [entry.member for entry in members] for name, members in below.items()})
 
 
 def _known(values: dict[str, float | None]) -> dict[str, float]:
     return {tag: value for tag, value in values.items() if value is not None}
 
 
-def _of_rule(live: LiveRule, sums: Sums) -> dict[str, float | None]:
+def _of_rule(live: AnyRule, sums: Sums) -> dict[str, float | None]:
     values = {tag: gauge.value(sums) for tag, gauge in live.gauges.items()}
-    if hasattr(live.rule, "factor"):
-        values["factor"] = float(live.number("factor"))
-    return {f"rules/{live.planned.name}/{tag}": value for tag, value in values.items()}
+    values["factor"] = live.numbers.get("factor")
+    return {f"rules/{live.name}/{tag}": value for tag, value in values.items()}

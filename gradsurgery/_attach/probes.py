@@ -17,6 +17,8 @@ _numbers = itertools.count()
 
 
 class Probe:
+    """Adds the norm of each gradient that passes to a gauge, on measured steps. `notify` is called on all."""
+
     def __init__(
         self,
         context: Context,
@@ -38,7 +40,7 @@ class Probe:
             return grad
         if self._notify is not None:
             self._notify()
-        if self._context.measuring and self._gauge is not None:
+        if self._context.clock.measuring and self._gauge is not None:
             size = unscaled(norms.norm(grad.detach()), self._context.loss_scale())
             self._gauge.add_activation(size)
             if self._implied is not None:
@@ -47,6 +49,7 @@ class Probe:
 
 
 def send_to_probe(token: Tensor, grad: Tensor) -> None:
+    """Put a call of the probe with this token into the graph that is being compiled."""
     # A Linear's backward takes a batch of sequences as rows. Inductor would write any other view of it a second time.
     rows = grad.flatten(0, 1) if grad.dim() == 3 and grad.is_contiguous() else grad
     torch.ops.gradsurgery.probe.default(rows, token)

@@ -1,12 +1,10 @@
-"""Writes a fit's numbers to the Trainer's loggers, and more to TensorBoard. Exists on rank 0 only."""
+"""Writes a run's numbers to its loggers, and more to TensorBoard. Exists on rank 0 only."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from lightning.pytorch.loggers import Logger
-
 from gradsurgery._attach.monitor import Reading
-from gradsurgery._dashboard.board import Board, has_board
+from gradsurgery._dashboard.board import Board
 from gradsurgery._dashboard.flow import Flow
 from gradsurgery._dashboard.layout import Layout
 from gradsurgery._dashboard.panel import revision_text
@@ -15,9 +13,10 @@ from gradsurgery._spec.record import difference
 
 
 class Dashboard:
-    def __init__(self, loggers: Sequence[Logger]) -> None:
-        self._boards = [Board(logger) for logger in loggers if has_board(logger)]
-        self._others = [logger for logger in loggers if not has_board(logger)]
+    """Each of the `loggers` takes a step's scalars and the step. The `boards` get all the rest."""
+
+    def __init__(self, loggers: Sequence[Callable[[dict[str, float], int], None]], boards: Sequence[Board]) -> None:
+        self._loggers, self._boards = loggers, boards
         self._layout = Layout()
         self._flow: Flow | None = None
         self._config: dict[str, Any] | None = None
@@ -39,10 +38,8 @@ class Dashboard:
 
     def on_reading(self, reading: Reading) -> None:
         if reading.scalars:
-            for logger in self._others:
-                logger.log_metrics(dict(reading.scalars), step=reading.step)
-            for board in self._boards:
-                board.scalars(reading.scalars, reading.step)
+            for log in self._loggers:
+                log(dict(reading.scalars), reading.step)
         if reading.histograms:
             for board in self._boards:
                 board.histograms(reading.histograms, reading.step)
@@ -52,7 +49,7 @@ class Dashboard:
                 self._draw(self._flow)
 
     def close(self) -> None:
-        """The fit has ended, or failed."""
+        """Draw the last picture. The run has ended, or failed."""
         if self._flow is not None:
             self._draw(self._flow)
 

@@ -1,1 +1,1 @@
-"""The Lightning callback, live edits and dashboards. With `demos`, alone knows Lightning."""
+"""The host for a Lightning Trainer. With `demos`, alone knows Lightning."""

@@ -1,4 +1,4 @@
-"""`GradSurgery`: the door for a Lightning Trainer. Lifecycle only."""
+"""`GradSurgery`: the callback. It passes on a Trainer's hooks, and keeps what lasts from one call to the next."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -9,20 +9,18 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradsurgery._attach.checks.strategies import has_static_graph
 from gradsurgery._attach.engine import Engine
 from gradsurgery._attach.taps.patches import Patches, StandIn
 from gradsurgery._errors import RuleError
 from gradsurgery._lightning import internals
-from gradsurgery._lightning.host import callbacks_of, is_a, ranks_of, wrapped_model
-from gradsurgery._lightning.past import Past
-from gradsurgery._lightning.steps import Steps, Trial
-from gradsurgery._session.evaluation import attach_for_evaluation, memory_in
+from gradsurgery._lightning.fit import Fit, Steps, Trial
+from gradsurgery._lightning.host import TrainerHost, callbacks_of, is_a, ranks_of
+from gradsurgery._session.evaluation import attach_for_evaluation
+from gradsurgery._session.last_runs import LastRuns
 from gradsurgery._session.run_state import RunState
-from gradsurgery._session.session import Fit
-from gradsurgery._session.sources import Fixed, Replayed, Watched
+from gradsurgery._session.sources import ReplayedHistory, RuleSource, WatchedFile
 from gradsurgery._spec.history import History, read_history
-from gradsurgery._spec.load import Recorded, RuleFile, Rules, Spec, allowed_packages, load, source_of
+from gradsurgery._spec.load import Recorded, RuleFile, Rules, allowed_packages, load, source_of
 
 _STATE_KEY = "GradSurgery"
 
@@ -53,7 +51,7 @@ class GradSurgery(_AnyCallback):
             raise RuleError("`watch=True` needs a file to watch. Pass the path of a rule file.")
         self._watch, self._allowed = watch, allowed_packages(allow_imports)
         self._history: History | None = None
-        self._past = Past()
+        self._last = LastRuns()
         # The rest lasts for one call of the Trainer.
         self._fit: Fit | None = None
         self._trial: Trial | None = None
@@ -76,23 +74,25 @@ class GradSurgery(_AnyCallback):
     # Start and end
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if sum(isinstance(one, GradSurgery) for one in callbacks_of(trainer)) > 1:
+        if sum(isinstance(callback, GradSurgery) for callback in callbacks_of(trainer)) > 1:
             raise RuleError("this Trainer has more than one GradSurgery. Keep one, with all rules in its file.")
         self._finish()
-        self._past.collect()
+        self._last.collect()
         self._is_fitting = stage == "fit"
         if not self._is_fitting:
             # Outside a fit, Lightning shows a checkpoint to the model but not to callbacks.
             self._listen(pl_module, "on_load_checkpoint", lambda checkpoint: self._read(checkpoint, pl_module))
             return
-        self._continued = self._past.fit if internals.logged_step(trainer) > 0 else None
-        if any(is_a(one, "LearningRateFinder", "BatchSizeFinder") for one in callbacks_of(trainer)):
+        self._continued = self._last.fit if internals.logged_step(trainer) > 0 else None
+        if any(is_a(callback, "LearningRateFinder", "BatchSizeFinder") for callback in callbacks_of(trainer)):
             # A tuner takes all callbacks off the Trainer for its trial, which needs the rules too.
             self._listen(pl_module, "on_train_start", lambda: self._join_trial(trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._fit = Fit(trainer, self._editor(trainer, watch=self._watch))
-        self._fit.attach(self._continued)
+        self._fit = Fit(trainer, self._rule_source(trainer, watch=self._watch))
+        # For the sanity check. The length of the run is not known yet, nor the step of a checkpoint.
+        session, earlier = self._fit.session, self._continued or RunState()
+        session.put_on(session.source.first(earlier.last_step), earlier.last_step, earlier.total_steps)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit is not None and self._trial is None:
@@ -101,8 +101,8 @@ class GradSurgery(_AnyCallback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._steps is not None:
-            self._steps.end_epoch()
-            self._steps.surgery.judge_active_rules()
+            self._steps.break_off()
+            self._steps.engine.idle.judge()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit is not None and self._trial is None:
@@ -111,30 +111,30 @@ class GradSurgery(_AnyCallback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._finish()
         if trainer.local_rank == 0:
-            self._past.hand_back()
+            self._last.hand_back()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._finish()
 
     def _finish(self) -> None:
         fit, trial, evaluation = self._fit, self._trial, self._evaluation
-        self._past.weights = self._loaded or self._past.weights
+        self._last.weights = self._loaded or self._last.weights
         self._fit = self._trial = self._evaluation = self._loaded = self._continued = None
         self._is_fitting = False
         self._patches.undo()
-        for surgery in (evaluation, None if trial is None else trial.surgery):
-            if surgery is not None:
-                surgery.remove()
-        if fit is not None and (memory := fit.close()) is not None:
-            self._past.fit = self._past.weights = memory
+        for engine in (evaluation, None if trial is None else trial.engine):
+            if engine is not None:
+                engine.remove()
+        if fit is not None and (state := fit.close()) is not None:
+            self._last.fit = self._last.weights = state
 
-    def _editor(self, trainer: Trainer, *, watch: bool = False) -> Fixed:
+    def _rule_source(self, trainer: Trainer, *, watch: bool = False) -> RuleSource:
         ranks = ranks_of(trainer)
         if self._history is not None:
-            return Replayed(self._history, self._allowed, ranks)
+            return ReplayedHistory(self._history, self._allowed, ranks)
         if watch and isinstance(self._source, RuleFile):
-            return Watched(self._source, self._allowed, ranks, static_graph=has_static_graph(wrapped_model(trainer)))
-        return Fixed(self._source, self._allowed, ranks)
+            return WatchedFile(self._source, self._allowed, ranks)
+        return RuleSource(self._source, self._allowed, ranks)
 
     def _listen(self, pl_module: LightningModule, hook: str, listener: Callable[..., None]) -> None:
         self._patches.set(pl_module, hook, _Overheard(getattr(pl_module, hook), listener))
@@ -151,11 +151,11 @@ class GradSurgery(_AnyCallback):
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._steps is not None:
-            self._steps.surgery.before_backward(loss)
+            self._steps.engine.before_backward(loss)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._steps is not None:
-            self._steps.on_gradients(optimizer)
+            self._steps.engine.stepper.apply_rules(optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -170,35 +170,44 @@ class GradSurgery(_AnyCallback):
             callbacks_of(trainer).append(self)
         elif self._trial is None:
             return
-        memory = self._memory()
-        spec = self._editor(trainer).first(memory.steps_done) if self._fit is None else self._fit.plan.spec
+        state = self._run_state()
+        source = self._rule_source(trainer)
+        spec = source.first(state.steps_done) if self._fit is None else self._fit.session.plan.spec
         if self._steps is not None:
-            self._steps.surgery.remove()
-        self._trial = Trial(trainer, spec, memory)
+            self._steps.engine.remove()
+        self._trial = Trial(trainer, source, spec, state)
 
     def _leave_trial(self, trial: Trial) -> None:
         self._trial = None
-        trial.surgery.remove()
+        trial.engine.remove()
         if self._fit is not None:
-            self._fit.reattach()
+            self._fit.session.put_on(self._fit.session.plan.spec, self._fit.engine.context.clock.step)
+            self._fit.break_off()
 
     # Evaluation outside a fit
 
     def _evaluate(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        def rules_at(step: int) -> Spec:
-            if self._past.fit is not None and isinstance(self._source, RuleFile):
-                # The rules that the model was trained with, whatever has become of the file since.
-                return load(Recorded(self._source.name, self._past.fit.config_at(step)), self._allowed)
-            return self._editor(trainer).first(step)
-
-        if not self._is_fitting and self._evaluation is None:
-            self._evaluation = attach_for_evaluation(trainer, self._loaded or self._past.weights, rules_at)
+        if self._is_fitting or self._evaluation is not None:
+            return
+        weights, last_fit = self._loaded or self._last.weights or RunState(), self._last.fit
+        if last_fit is not None and isinstance(self._source, RuleFile):
+            # The rules that the model was trained with, whatever has become of the file since.
+            spec = load(Recorded(self._source.name, last_fit.config_at(weights.last_step)), self._allowed)
+        else:
+            spec = self._rule_source(trainer).first(weights.last_step)
+        host = TrainerHost(trainer, trainer.max_steps if trainer.max_steps > 0 else None)
+        self._evaluation = attach_for_evaluation(host, spec, weights)
 
     on_validation_start = on_test_start = on_predict_start = _evaluate
 
     def _read(self, checkpoint: dict[str, Any], pl_module: LightningModule) -> None:
+        if state := checkpoint.get("callbacks", {}).get(_STATE_KEY):
+            self._loaded = RunState.from_state(state)
+            return
+        # It has weights only, or is from a run without this callback. `global_step` counts each optimizer.
         is_manual = not pl_module.automatic_optimization
-        self._loaded = memory_in(checkpoint, _STATE_KEY, self._past.fit, is_manual=is_manual)
+        steps = internals.batches_done_in(checkpoint) if is_manual else checkpoint.get("global_step", 0)
+        self._loaded = RunState(steps, None if self._last.fit is None else self._last.fit.total_steps)
 
     # Checkpoints
 
@@ -207,7 +216,7 @@ class GradSurgery(_AnyCallback):
         return f"{_STATE_KEY}{id(self)}" if internals.is_checking_for_duplicates() else _STATE_KEY
 
     def state_dict(self) -> dict[str, Any]:
-        return self._memory().as_state()
+        return self._run_state().as_state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._trial is not None:
@@ -215,10 +224,10 @@ class GradSurgery(_AnyCallback):
         else:
             self._loaded = RunState.from_state(state_dict)
 
-    def _memory(self) -> RunState:
-        if self._fit is not None and self._fit.has_begun:
-            return self._fit.remembered()
-        earlier = self._continued if self._is_fitting else self._past.collect().weights
+    def _run_state(self) -> RunState:
+        if self._fit is not None and self._fit.session.has_begun:
+            return self._fit.state()
+        earlier = self._continued if self._is_fitting else self._last.collect().weights
         return self._loaded or earlier or RunState()
 
 

@@ -1,4 +1,4 @@
-"""Every private name of Lightning and its event writer in use. `tests/lightning/` pins each."""
+"""Every private name of Lightning in use. `tests/lightning/` pins each."""
 
 import sys
 from typing import Any
@@ -39,8 +39,3 @@ def is_checking_for_duplicates() -> bool:
 def tag_prefix(logger: Any) -> str:
     """What a TensorBoardLogger puts before each tag."""
     return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
-
-
-def event_file_of(summary_writer: Any) -> Any:
-    """What takes whole events for a TensorBoard `SummaryWriter`. It is opened again if it was closed."""
-    return summary_writer._get_file_writer()

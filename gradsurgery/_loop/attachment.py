@@ -1,41 +1,58 @@
-"""`attach`: the door for a training loop of your own."""
+"""`attach`: the host for a training loop of your own."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from gradsurgery._attach.checks.strategies import ddp_wrappers, hider_of_gradients, needs_every_gradient
+from gradsurgery._attach.checks.strategies import ddp_wrappers, facts_of_wrappers
 from gradsurgery._attach.context import HostInfo
-from gradsurgery._attach.engine import Engine
 from gradsurgery._attach.step.optimizers import innermost
 from gradsurgery._attach.taps.patches import Patches, StandIn
 from gradsurgery._errors import RuleError
 from gradsurgery._measure.ranks import Ranks
-from gradsurgery._plan.index import ModelIndex
-from gradsurgery._spec.load import Rules, allowed_packages, load, source_of
+from gradsurgery._plan.index import require_module
+from gradsurgery._session.host import Outlets
+from gradsurgery._session.session import Session
+from gradsurgery._session.sources import RuleSource
+from gradsurgery._spec.load import Rules, allowed_packages, source_of
 from gradsurgery._torch.compiler import never_compiled
 from gradsurgery._torch.optimizers import is_inner_step
 from gradsurgery._torch.scalers import stepped_by_scaler
 
 
+@dataclass
+class _Loop:
+    """A loop as a `Host`."""
+
+    model: torch.nn.Module
+    info: HostInfo
+    given: Sequence[Optimizer]
+
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self.given
+
+    def outlets(self, *, is_live: bool) -> Outlets:
+        return Outlets()
+
+
 class Attachment:
     """Rules on a model, until `remove()` or the end of the `with` block."""
 
-    def __init__(self, surgery: Engine, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(self, session: Session, optimizers: Sequence[Optimizer]) -> None:
         self.metrics: dict[str, float] = {}
         """The tags and values of the last logged step."""
-        self._surgery: Engine | None = surgery
+        self._session: Session | None = session
         self._optimizers = optimizers
         self._patches = Patches()
-        surgery.stepper.watch(optimizers)
-        self._handles = [one.register_step_post_hook(self._after_step) for one in optimizers]
+        self._handles = [optimizer.register_step_post_hook(self._after_step) for optimizer in optimizers]
         self._steps_taken = 0
-        scaler = surgery.context.setting.scaler
+        scaler = session.engine.context.host.scaler
         if scaler is None:
-            self._handles += [one.register_step_pre_hook(self._refuse_unknown_scaler) for one in optimizers]
+            self._handles += [optimizer.register_step_pre_hook(self._refuse_unknown_scaler) for optimizer in optimizers]
         else:
             self._patches.set(scaler, "step", _ScalerStep(scaler.step, self))
 
@@ -50,14 +67,14 @@ class Attachment:
         self._end(completed=kind is None)
 
     def _end(self, *, completed: bool) -> None:
-        surgery, self._surgery = self._surgery, None
-        if surgery is None:
+        session, self._session = self._session, None
+        if session is None:
             return
         try:
             if completed:
-                surgery.judge_at_end(alone=True)
+                session.end(alone=True)
         finally:
-            surgery.remove()
+            session.close()
             self._patches.undo()
             for handle in self._handles:
                 handle.remove()
@@ -72,31 +89,37 @@ class Attachment:
 
     @never_compiled
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        surgery = self._surgery
-        if surgery is None or is_inner_step(optimizer):
+        session = self._session
+        if session is None or is_inner_step(optimizer):
             return
         self._steps_taken += 1
-        self._advance(surgery, optimizer)
+        self._advance(session, optimizer)
 
     def _step_through_scaler(self, step: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """A step that the scaler skips never reaches the optimizer's hooks, and still counts."""
         before = self._steps_taken
         result = step(optimizer, *args, **kwargs)
-        surgery = self._surgery
-        if surgery is not None and self._steps_taken == before and (hooks := surgery.stepper.hooks_of(optimizer)):
+        session = self._session
+        if (
+            session is not None
+            and self._steps_taken == before
+            and (hooks := session.engine.stepper.hooks_of(optimizer))
+        ):
             hooks.announce(None)
             hooks.announced = False
-            self._advance(surgery, hooks.optimizer)
+            self._advance(session, hooks.optimizer)
         return result
 
-    def _advance(self, surgery: Engine, optimizer: Optimizer) -> None:
+    def _advance(self, session: Session, optimizer: Optimizer) -> None:
         if optimizer is self._optimizers[-1]:
-            reading = surgery.end_step()
+            reading = session.end_step()
             self.metrics = self.metrics if reading is None else reading.scalars
-            surgery.begin_step(surgery.context.step + 1)
+            session.begin_step(session.steps_done)
 
 
 class _ScalerStep(StandIn):
+    """Stands in for `GradScaler.step`."""
+
     def __init__(self, step: Any, attachment: Attachment) -> None:
         super().__init__(step)
         self._attachment = attachment
@@ -124,28 +147,28 @@ def attach(
         total_steps: The length of the run, for percentages.
         allow_imports: The packages from which `with` and `through` may import.
     """
+    require_module(model)
     given = optimizer if isinstance(optimizer, Sequence) else [] if optimizer is None else [optimizer]
-    optimizers = list({id(one): one for one in map(innermost, given)}.values())
+    optimizers = list({id(inner): inner for inner in map(innermost, given)}.values())
     if total_steps is not None and (
         isinstance(total_steps, bool) or not isinstance(total_steps, int) or total_steps < 1
     ):
         raise RuleError(f"`total_steps` must be a positive count of steps, not {total_steps!r}.")
-    index = ModelIndex(model)
-    groups = [one.process_group for one in ddp_wrappers(model)]
-    setting = HostInfo(
+    groups = [ddp.process_group for ddp in ddp_wrappers(model)]
+    info = HostInfo(
         has_clock=bool(optimizers),
-        total_steps=total_steps,
         unknown_length="Pass `total_steps=` to `attach`, or give a count of steps.",
         scaler=scaler if scaler is not None and scaler.is_enabled() else None,
         ranks=Ranks.of(groups[0] if groups else None),
-        needs_every_gradient=needs_every_gradient(model),
-        hides_gradients=hider_of_gradients(model),
+        **facts_of_wrappers(model),
     )
-    surgery = Engine(index, setting)
+    # Each rank reads the rules itself, so that attaching needs no collective.
+    source = RuleSource(source_of(rules), allowed_packages(allow_imports), Ranks())
+    session = Session(_Loop(model, info, optimizers), source)
     try:
-        surgery.adopt(surgery.prepare(load(source_of(rules), allowed_packages(allow_imports))))
-        surgery.begin_step(0)
-        return Attachment(surgery, optimizers)
+        session.begin(0, total_steps)
+        session.begin_step(0)
+        return Attachment(session, optimizers)
     except BaseException:
-        surgery.remove()
+        session.close()
         raise

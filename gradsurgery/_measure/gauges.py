@@ -20,16 +20,23 @@ def unscaled(values: Tensor, loss_scale: Tensor | None) -> Tensor:
 
 
 class Gauge:
+    """Slots in a `Meter`, and the way from what was added to them to one number."""
+
     def __init__(self, meter: Meter, width: int = 1) -> None:
         self.meter = meter
         self.slot = meter.reserve(width)
 
+    def flush(self) -> None:
+        """Hand the meter what is still held back. The step has ended."""
+
     def value(self, sums: Sums) -> float | None:
-        """None where nothing was measured."""
+        """The step's number, or None where nothing was measured."""
         return float(sums.totals[self.slot]) if sums.counts[self.slot] else None
 
 
 class Total(Gauge):
+    """The sum of numbers that are known on the host."""
+
     def add(self, value: float) -> None:
         self.meter.add_number(self.slot, value)
 
@@ -57,6 +64,8 @@ class Norm(Gauge):
 
 
 class Mean(Gauge):
+    """The mean of all that was added."""
+
     def add(self, value: Tensor) -> None:
         self.meter.add([self.slot], value.float(), [1.0], squared=False)
 
@@ -66,7 +75,7 @@ class Mean(Gauge):
 
 
 class Cosine(Gauge):
-    """Between two gradients that arrive in parts."""
+    """The cosine between two gradients that arrive in parts."""
 
     def __init__(self, meter: Meter) -> None:
         super().__init__(meter, 3)
@@ -76,14 +85,14 @@ class Cosine(Gauge):
         self.meter.add(range(self.slot, self.slot + 3), products, [1.0] * 3, squared=False)
 
     def value(self, sums: Sums) -> float | None:
-        dot, one, other = sums.totals[self.slot : self.slot + 3].tolist()
+        dot, first, second = sums.totals[self.slot : self.slot + 3].tolist()
         if not sums.counts[self.slot]:
             return None
-        return float(dot / math.sqrt(one) / math.sqrt(other)) if one and other else 0.0
+        return float(dot / math.sqrt(first) / math.sqrt(second)) if first and second else 0.0
 
 
 class Largest(Gauge):
-    """Each rank has a slot of its own, so that the one sum over ranks also serves a maximum."""
+    """The maximum. Each rank has a slot of its own, so that the one sum over ranks serves here too."""
 
     def __init__(self, meter: Meter) -> None:
         super().__init__(meter, meter.ranks.size)

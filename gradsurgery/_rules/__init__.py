@@ -1,4 +1,6 @@
-"""One file per kind of rule: its keys, its checks and its effect."""
+"""One file for each kind of rule, with its keys, its checks and its arithmetic; and the table of kinds."""
+
+from typing import NamedTuple
 
 from gradsurgery._rules.base import Rule
 from gradsurgery._rules.clip import Clip
@@ -11,14 +13,25 @@ from gradsurgery._rules.scale_update import ScaleUpdate
 from gradsurgery._rules.transfer import Transfer
 from gradsurgery._rules.transform import Transform
 
-KINDS: dict[str, type[Rule]] = {
-    "scale": Scale,
-    "transfer": Transfer,
-    "replace_saved": ReplaceSaved,
-    "function": SwapFunction,
-    "clip": Clip,
-    "scale_update": ScaleUpdate,
-    "freeze": Freeze,
-    "transform": Transform,
-    "combine": Combine,
+
+class Kind(NamedTuple):
+    """The class of a kind's rules, and the files in `_attach/kinds/` that install them.
+
+    The files are given by name, since reading and checking a rule file must not load the engine.
+    """
+
+    rule: type[Rule]
+    installers: list[str]
+
+
+KINDS = {
+    "scale": Kind(Scale, ["gradients"]),
+    "transfer": Kind(Transfer, ["transfers"]),
+    "replace_saved": Kind(ReplaceSaved, ["saving"]),
+    "function": Kind(SwapFunction, ["functions"]),
+    "clip": Kind(Clip, ["gradients"]),
+    "scale_update": Kind(ScaleUpdate, ["updates"]),
+    "freeze": Kind(Freeze, ["gradients", "updates"]),
+    "transform": Kind(Transform, ["gradients"]),
+    "combine": Kind(Combine, ["heads"]),
 }

@@ -75,10 +75,15 @@ class Run(Protocol):
 
 
 class Rule(Place):
+    """A rule of any kind. The engine learns what it does from these attributes, and never from its class."""
+
     sites: ClassVar[tuple[str, ...]] = ()
     picks_on_module: ClassVar[bool] = False
     counts_nested_once: ClassVar[bool] = False
     is_traceable: ClassVar[bool] = False  # On an activation, it stays inside a compiled graph.
+    changes_graph: ClassVar[bool] = True  # On an activation, it adds or replaces nodes.
+    drops_graph: ClassVar[bool] = False  # Backward no longer passes what its site, or its target, computes.
+    idle_cause: ClassVar[str | None] = None  # Why it would not act on a call that had gradients.
 
     kind: str
     """What the rule does."""
@@ -128,11 +133,16 @@ class Rule(Place):
         """What a matched module lacks. Each message continues its name."""
         return iter(())
 
+    def build(self) -> Any:
+        """What a training run makes once for this rule, and keeps while edits leave the rule unchanged."""
+        return None
+
     def partners(self) -> dict[str, Place]:
         """Calls that the rule names apart from its site, by their key."""
         return {}
 
     def check_partners(self, key: str, names: list[str]) -> Iterator[Problem]:
+        """Problems with the modules that one key of `partners` matches."""
         return iter(())
 
     def tags(self, partners: list[str]) -> dict[str, str]:
@@ -145,11 +155,17 @@ class Rule(Place):
 
     @property
     def changes_values(self) -> bool:
+        """Whether the model computes something else under this rule, so that it holds in evaluation too."""
         return False
 
     @property
     def keeps_state(self) -> bool:
         return False
+
+    @property
+    def passed_parameters(self) -> tuple[str, ...]:
+        """The parameters of a site's module that keep their gradient although the rule `drops_graph`."""
+        return ()
 
     @property
     def part(self) -> Part | None:
@@ -162,14 +178,12 @@ class Rule(Place):
     @property
     def percentages(self) -> list[tuple[str, ...]]:
         """The keys that need the length of the run."""
-        counts: dict[tuple[str, ...], object] = {
-            ("from_step",): self.from_step,
-            ("until_step",): self.until_step,
-        }
+        counts: dict[tuple[str, ...], object] = {("from_step",): self.from_step, ("until_step",): self.until_step}
         counts |= {(key, "over"): schedule.over for key, schedule in self.schedules.items()}
         return [path for path, count in counts.items() if isinstance(count, str)]
 
     def window(self, total_steps: int | None) -> tuple[float, float]:
+        """The first step on which the rule holds, and the first on which it no longer does."""
         end = torch.inf if self.until_step is None else in_steps(self.until_step, total_steps)
         return in_steps(self.from_step, total_steps), end
 
@@ -194,6 +208,7 @@ class GradientRule(Rule):
 
     sites: ClassVar[tuple[str, ...]] = ("parameter", "input", "output")
     linear: ClassVar[bool] = False  # Commutes with the loss scale.
+    withholds_gradients: ClassVar[bool] = False  # It may leave a parameter with `grad=None`.
 
     @property
     def needs_value(self) -> bool:
@@ -203,6 +218,11 @@ class GradientRule(Rule):
     def gain(self) -> float | None:
         """What it multiplies the norm of any gradient by, where that is one number for the whole run."""
         return None
+
+    @property
+    def is_plain_factor(self) -> bool:
+        """Whether all that it does is to multiply the whole gradient by its key `factor`."""
+        return False
 
     def change_value(self, x: Tensor) -> Tensor:
         return x
@@ -221,20 +241,15 @@ class UpdateRule(Rule):
 
     sites: ClassVar[tuple[str, ...]] = ("parameter",)
     has_last_word: ClassVar[bool] = False  # Acts after all other update rules.
+    logs_update: ClassVar[bool] = True  # Its tags `before` and `after` are norms of the update.
 
     slice: Part | None = None
     """Only this part of each parameter."""
 
-    def watches(self, parameter: Tensor, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether the parameter, or its slice, must be copied before this step."""
-        raise NotImplementedError
+    def leaves_update_alone(self, run: Run) -> bool:
+        """Whether it would change nothing in this step, so that no parameter need be copied."""
+        return False
 
     def revised(self, before: Tensor, after: Tensor, run: Run) -> Tensor:
         """The values to keep, given those before and after the optimizer's step."""
         raise NotImplementedError
-
-
-def may_move(parameter: Tensor, optimizer: torch.optim.Optimizer) -> bool:
-    """Most of torch's optimizers skip a parameter that has no gradient. Of others that is not known."""
-    skips = type(optimizer).__module__.startswith("torch.optim.") and not isinstance(optimizer, torch.optim.LBFGS)
-    return parameter.grad is not None or not skips

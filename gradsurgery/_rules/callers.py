@@ -13,6 +13,8 @@ from gradsurgery._torch.checkpoints import is_checkpoint_signal
 
 
 class CallingRule(Rule):
+    """A rule that calls a built-in or an object of the user's."""
+
     built_ins: ClassVar[Mapping[str, type[Keys] | None]] = {}  # The form of each one's `args`, if it is known.
 
     callee: Reference
@@ -43,6 +45,7 @@ class CallingRule(Rule):
         """Raise a Problem if the user's object cannot serve this kind."""
 
     def call_own(self, *leading: Any) -> Any:
+        """Call the user's object with `leading` and `args`. What it raises becomes a Problem that names it."""
         try:
             return self.callee.target(*leading, **self.args)
         except (Problem, RuleError):

@@ -98,17 +98,17 @@ class Clip(GradientRule):
             grads = [_coalesced(parameter) for parameter in parameters.values()]
             elements = [norms.elements(grad) for grad in grads]
         if self._zeroes(run):
-            for one in elements:
-                one.nan_to_num_(0, 0, 0)
+            for stored in elements:
+                stored.nan_to_num_(0, 0, 0)
         if self.value is not None:
             bounds = _bounds(grads, run)
-            for one, low, high in zip(elements, -bounds, bounds, strict=True):
-                one.clamp_(low.to(one), high.to(one))
+            for stored, low, high in zip(elements, -bounds, bounds, strict=True):
+                stored.clamp_(low.to(stored), high.to(stored))
         elif self.adaptive is not None:
             size = norms.joint_norm(grads) if run.measuring else None
             clipped = [self._adaptively(parameter, self.adaptive) for parameter in parameters.values()]
             if size is not None:
-                _report(run, size, torch.stack([one.to(size.device) for one in clipped]).any())
+                _report(run, size, torch.stack([flag.to(size.device) for flag in clipped]).any())
         else:
             size, rank = norms.joint_norm_of_alike(grads) if alike else norms.joint_norm(grads), self.percentile
             limit = float(run.number("norm")) if rank is None else add_and_find(run.state(""), size, rank)
@@ -124,7 +124,7 @@ class Clip(GradientRule):
         return self.nonfinite == "zero" and not run.has_loss_scaler  # A scaler must see the overflow.
 
     def _adaptively(self, parameter: Tensor, ratio: float) -> Tensor:
-        """Adaptive gradient clipping, of Brock et al., "High-Performance Large-Scale Image Recognition"."""
+        """Adaptive gradient clipping, of Brock et al., 2021 (arXiv:2102.06171)."""
         self.check_parameter(parameter)
         assert parameter.grad is not None
         grad = shards.whole(parameter.grad)
@@ -161,7 +161,7 @@ def _report(run: Run, size: Tensor, clipped: Tensor) -> None:
 
 
 def _coalesced(parameter: Tensor) -> Tensor:
-    """A sparse gradient may hold one element in several parts."""
+    """The gradient with each element once: a sparse one may hold an element in several parts."""
     grad = parameter.grad
     assert grad is not None
     if grad.is_sparse:

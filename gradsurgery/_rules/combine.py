@@ -20,6 +20,8 @@ from gradsurgery._torch.tensors import form_of
 
 
 class _BalanceOptions(Keys):
+    """The `args` of `balance`."""
+
     decay: Decay = 0.999
     weights: dict[Name, NotNegative] | None = None
 
@@ -82,7 +84,7 @@ class Combine(CallingRule):
 
     def tags(self, partners: list[str]) -> dict[str, str]:
         sizes = {f"norm/{head}": "norm" for head in partners}
-        cosines = {f"cosine/{one}/{other}": "cosine" for one, other in itertools.combinations(partners, 2)}
+        cosines = {f"cosine/{head}/{other}": "cosine" for head, other in itertools.combinations(partners, 2)}
         return super().tags(partners) | sizes | cosines
 
     def effect(self) -> str:
@@ -125,5 +127,5 @@ def _balance(matrix: Tensor, state: dict[str, Any], shares: tuple[float, ...], d
 
 @functools.lru_cache(maxsize=64)
 def _on_device(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Sent once, since each transfer waits for the device."""
+    """The numbers as a tensor. It is sent once, since each transfer waits for the device."""
     return torch.tensor(numbers, dtype=dtype, device=device)

@@ -5,14 +5,16 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from gradsurgery._rules.base import GradientRule, Run, UpdateRule, may_move
+from gradsurgery._rules.base import GradientRule, Run, UpdateRule
 
 
 class Freeze(UpdateRule, GradientRule):
     """Holds parameters, or slices of them, exactly as they are. Saves no backward work."""
 
     linear = True
+    withholds_gradients = True
     has_last_word = True
+    logs_update = False
 
     def effect(self) -> str:
         return "holds the values as they are"
@@ -23,9 +25,6 @@ class Freeze(UpdateRule, GradientRule):
                 parameter.grad = None  # Zeros would enter Adam's averages, and skew it when the parameter thaws.
             elif parameter.grad is not None:
                 self.slice.change_in_place(parameter.grad, torch.zeros_like)
-
-    def watches(self, parameter: Tensor, optimizer: torch.optim.Optimizer) -> bool:
-        return may_move(parameter, optimizer)
 
     def revised(self, before: Tensor, after: Tensor, run: Run) -> Tensor:
         return before

@@ -22,6 +22,7 @@ class SwapFunction(CallingRule):
     """Replaces a call by a function with a backward of its own."""
 
     sites = ("module",)
+    drops_graph = True
 
     callee: Annotated[Named, reference_to(()), names_one_of(())] = Field(alias="with")
     """An `autograd.Function` or a `custom_gradient`, as `package.module:name`."""
@@ -31,6 +32,10 @@ class SwapFunction(CallingRule):
     @property
     def changes_values(self) -> bool:
         return True
+
+    @property
+    def passed_parameters(self) -> tuple[str, ...]:
+        return self.parameters
 
     @cached_property
     def signature(self) -> Signature:
@@ -99,7 +104,7 @@ class SwapFunction(CallingRule):
         return target.apply(*inputs)
 
     def _as_positional(self, original: Signature, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        """However a call is spelled, the function gets the same arguments."""
+        """The call in one form, so that the function gets the same arguments however they were passed."""
         names, defaults = self.signature.names, original.defaults
         # A keyword that repeats its default says nothing. `torch.nn.functional` passes every one on.
         kwargs = {

@@ -32,6 +32,8 @@ class ReplaceSaved(CallingRule):
 
     sites = ("module", "input", "output")
     counts_nested_once = True
+    changes_graph = False
+    idle_cause = "backward used nothing there that it can replace. That is not saved, is protected, or is too small."
     built_ins = dict.fromkeys(_CODECS, NoOptions)
 
     callee: Annotated[Named, reference_to(_CODECS), names_one_of(_CODECS)] = Field(alias="with")
@@ -53,7 +55,7 @@ class ReplaceSaved(CallingRule):
     def tags(self, partners: list[str]) -> dict[str, str]:
         return {"bytes_before": "total", "bytes_after": "total"}
 
-    def codec(self) -> Codec:
+    def build(self) -> Codec:
         name, target = self.callee.name, self.callee.target
         if self.callee.is_built_in:
             return _CODECS[name]()

@@ -21,7 +21,7 @@ _CANCELLING = re.compile(r"adam|adagrad|adafactor|rmsprop|rprop|muon|^lion|lamb$
 
 
 def times(grad: Tensor, factor: float | Tensor) -> Tensor:
-    """A factor of 0 gives zeros, even for an infinite gradient."""
+    """The product. A factor of 0 gives zeros, even for an infinite gradient."""
     if isinstance(factor, Tensor):
         # Widened first: cast to half precision, a small factor would become 0.
         product = widened(grad) * factor
@@ -33,7 +33,7 @@ def times(grad: Tensor, factor: float | Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=256)
 def as_float32(factor: float) -> Tensor:
-    """Torch would make this tensor from the number for each product, which costs more than a small product does."""
+    """The factor as a tensor. Torch would make one for each product, which costs more than a small product does."""
     with torch.inference_mode(False):
         return torch.tensor(factor, dtype=torch.float32, device="cpu")
 
@@ -69,6 +69,10 @@ class Scale(GradientRule):
     @property
     def gain(self) -> float | None:
         return abs(self.factor) if isinstance(self.factor, float) and self.slice is None else None
+
+    @property
+    def is_plain_factor(self) -> bool:
+        return not self.changes_values and self.slice is None
 
     def effect(self) -> str:
         gradient = f"multiplies the gradient by {self.factor:g}"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradsurgery._rules.base import Run, UpdateRule, may_move
+from gradsurgery._rules.base import Run, UpdateRule
 from gradsurgery._rules.schedule import Varying
 
 
@@ -16,8 +16,8 @@ class ScaleUpdate(UpdateRule):
     def effect(self) -> str:
         return f"multiplies the optimizer's update by {self.factor:g}"
 
-    def watches(self, parameter: Tensor, optimizer: torch.optim.Optimizer) -> bool:
-        return may_move(parameter, optimizer)
+    def leaves_update_alone(self, run: Run) -> bool:
+        return float(run.number("factor")) == 1  # As after a warm-up, for the rest of the run.
 
     def revised(self, before: Tensor, after: Tensor, run: Run) -> Tensor:
         factor = float(run.number("factor"))

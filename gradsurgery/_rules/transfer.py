@@ -18,6 +18,8 @@ _NARROWINGS = ("exclude", "type", "pick", "method", "op")
 
 
 class _ClipOptions(Keys):
+    """The bounds inside which the gradient passes."""
+
     min: Bound = -1.0
     max: Bound = 1.0
 
@@ -29,14 +31,20 @@ class _ClipOptions(Keys):
 
 
 class _FastSigmoidOptions(Keys):
+    """The `args` of `fast_sigmoid`."""
+
     slope: Positive = 25.0
 
 
 class _AtanOptions(Keys):
+    """The `args` of `atan`."""
+
     alpha: Positive = 2.0
 
 
 class _RotationOptions(Keys):
+    """The dimension that holds the vectors."""
+
     dim: Integer | None = None
 
 
@@ -76,6 +84,7 @@ class Transfer(CallingRule):
     sites = ("module",)
     picks_on_module = True
     is_traceable = True
+    drops_graph = True
     built_ins = _THROUGH
 
     source: _End | None = None

@@ -42,7 +42,7 @@ def noise(grad: Tensor, context: TransformContext, std: float, decay: float = 0.
 
 
 def centralize(grad: Tensor, context: TransformContext) -> Tensor:
-    """Of Yong et al., "Gradient Centralization"."""
+    """Gradient centralization, of Yong et al., 2020 (arXiv:2004.01461)."""
     return grad - grad.mean(tuple(range(1, grad.dim())), keepdim=True) if grad.dim() > 1 else grad
 
 
@@ -67,12 +67,16 @@ def grokfast(grad: Tensor, context: TransformContext, alpha: float = 0.98, gain:
 
 
 class _NoiseOptions(Keys):
+    """The `args` of `noise`."""
+
     std: NotNegative
     decay: NotNegative = 0.0
     seed: Integer = 0
 
 
 class _GrokfastOptions(Keys):
+    """The `args` of `grokfast`."""
+
     alpha: Decay = 0.98
     gain: Number = 2.0
 
@@ -87,6 +91,8 @@ _BUILT_INS: dict[str, tuple[Callable[..., Tensor], type[Keys]]] = {
 
 @dataclass(frozen=True)
 class _OfParameter:
+    """The `Gradient` of a parameter."""
+
     name: str
     parameter: Tensor
 

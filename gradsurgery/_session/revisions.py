@@ -1,40 +1,40 @@
-"""Records each revision of a fit's rules: in memory, on the screen, in the loggers and in `history.yaml`."""
+"""Records each revision of a run's rules: in memory, on the screen, in the loggers and in `history.yaml`."""
 
 import os
 from typing import Any
 
-from lightning.pytorch import Trainer
-
 from gradsurgery._attach.context import Context
-from gradsurgery._dashboard.dashboard import Dashboard
-from gradsurgery._lightning.host import has_loggers
 from gradsurgery._plan.describe import describe
 from gradsurgery._plan.plan import Plan
-from gradsurgery._session.sources import Fixed
+from gradsurgery._session.host import Host, Outlets
+from gradsurgery._session.sources import RuleSource
 from gradsurgery._spec.history import keep_other_history, write_history
 from gradsurgery._spec.record import difference, recorded
 
 
 class RevisionLog:
-    def __init__(self, trainer: Trainer, context: Context, editor: Fixed, earlier: list[dict[str, Any]]) -> None:
+    """The revisions of one run. Each is a `step`, and the `config` that holds from then on."""
+
+    def __init__(self, context: Context, host: Host, source: RuleSource, earlier: list[dict[str, Any]]) -> None:
         self.revisions = earlier  # Replaced and never changed, so a RunState can share it.
         self._context = context
-        self._speaks = context.setting.ranks.rank == 0
-        self._path = _history_path(trainer, editor)
+        outlets = host.outlets(is_live=source.is_live)
+        self._prints, folder, self.dashboard = outlets if context.host.ranks.rank == 0 else Outlets()
+        path = None if folder is None else os.path.join(folder, "gradsurgery", "history.yaml")
+        self._path = None if path is None or source.replays(path) else path
         self._has_written = False
-        self.dashboard = Dashboard(trainer.loggers) if self._speaks and has_loggers(trainer) else None
 
     def changes_in(self, plan: Plan) -> str:
         return difference(self.revisions[-1]["config"], recorded(plan.spec)) if self.revisions else ""
 
-    def record(self, step: int, plan: Plan, *, above: str = "", below: str = "") -> None:
+    def record(self, step: int, plan: Plan, *, heading: str = "", length_before: int | None = None) -> None:
+        """These rules hold from `step` on."""
         config, changes = recorded(plan.spec), self.changes_in(plan)
         if changes or not self.revisions:
             # A revision that never saw a whole step is no part of the run.
-            self.revisions = [*(one for one in self.revisions if one["step"] < step), {"step": step, "config": config}]
-        if not self._speaks:
-            return
-        print("\n".join(filter(None, [above, describe(plan), below])), flush=True)
+            self.revisions = [*self._before(step), {"step": step, "config": config}]
+        if self._prints:
+            print("\n".join(filter(None, [heading, describe(plan), self._length(plan, length_before)])), flush=True)
         if self.dashboard is not None:
             self.dashboard.on_rules(step, plan, config, is_edit=bool(changes))
         if self._path is not None:
@@ -42,9 +42,9 @@ class RevisionLog:
 
     def change_length(self, step: int, before: int | None) -> None:
         """From `step` on, 100% is another count of steps. A replay needs the one that held until then."""
-        earlier = [one for one in self.revisions if one["step"] < step]
-        if before is not None and any("%" in repr(one["config"]) for one in earlier):
-            noted = [one | {"total_steps": one.get("total_steps", before)} for one in earlier]
+        earlier = self._before(step)
+        if before is not None and any("%" in repr(revision["config"]) for revision in earlier):
+            noted = [revision | {"total_steps": revision.get("total_steps", before)} for revision in earlier]
             self.revisions = [*noted, {"step": step, "config": self.revisions[-1]["config"]}]
 
     def close(self) -> None:
@@ -52,6 +52,16 @@ class RevisionLog:
         dashboard, self.dashboard = self.dashboard, None
         if dashboard is not None:
             dashboard.close()
+
+    def _before(self, step: int) -> list[dict[str, Any]]:
+        return [revision for revision in self.revisions if revision["step"] < step]
+
+    def _length(self, plan: Plan, before: int | None) -> str:
+        """What 100% is, in words, where a rule depends on that."""
+        total = self._context.host.total_steps
+        if not any(planned.rule.percentages for planned in plan.rules):
+            return ""
+        return f"  100% is {total} steps" + ("" if before in (None, total) else f", and was {before} so far")
 
     def _write(self, path: str) -> None:
         try:
@@ -62,13 +72,3 @@ class RevisionLog:
         except Exception as error:  # A remote file system has errors of its own.
             message = f"the history cannot be written ({error}). The run goes on, and its checkpoints hold it too."
             self._context.warn("history", f"{path}: {message}")
-
-
-def _history_path(trainer: Trainer, editor: Fixed) -> str | None:
-    folder = trainer.log_dir  # A collective, so every rank asks.
-    if editor.is_live and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-        folder = folder or trainer.default_root_dir  # Edits are recorded even where nothing else is.
-    elif folder is None or not has_loggers(trainer):
-        return None
-    path = os.path.join(folder, "gradsurgery", "history.yaml")
-    return None if editor.replays(path) else path

@@ -2,61 +2,60 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from gradsurgery._attach.engine import Engine
 from gradsurgery._errors import Problem
-from gradsurgery._spec.record import plain
-
-if TYPE_CHECKING:
-    from gradsurgery._session.run_state import RunState
+from gradsurgery._spec.record import Config, is_same_rule, plain
 
 States = dict[str, list[dict[str, Any]]]  # By rule, then rank, then site.
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
 
 
-def own_states(surgery: Engine, *, copy: bool = False) -> States:
-    """This rank's. No other is asked."""
-    states = {live.planned.name: [live.states] for live in surgery.rules if live.states}
-    return _rebuilt(states, lambda one: one.detach().clone() if isinstance(one, Tensor) else one) if copy else states
+def own_states(engine: Engine, *, copy: bool = False) -> States:
+    """The states on this rank. No other is asked."""
+    states = {live.name: [own] for live in engine.rules if (own := engine.context.states.of(live.name))}
+    return _rebuilt(states, _cloned) if copy else states
 
 
-def gathered_states(surgery: Engine) -> States:
-    """Those of activations differ between ranks, so all ranks must ask together."""
+def gathered_states(engine: Engine) -> States:
+    """The states on all ranks, which must ask together: those of activations differ between them."""
     states = {}
-    for live in surgery.rules:
+    for live in engine.rules:
         if live.rule.keeps_state:
+            own = engine.context.states.of(live.name)
             try:
-                own = storable(live.states)
+                stored = storable(own)
             except Problem:  # No error until a checkpoint is written.
-                own = None
-            of_ranks = surgery.context.setting.ranks.gathered(own) if live.sites else [own]
-            states[live.planned.name] = [live.states] if None in of_ranks else of_ranks
+                stored = None
+            of_ranks = engine.context.host.ranks.gathered(stored) if live.sites else [stored]
+            states[live.name] = [own] if None in of_ranks else of_ranks
     return {name: of_ranks for name, of_ranks in states.items() if any(of_ranks)}
 
 
-def restore_states(surgery: Engine, earlier: "RunState") -> None:
-    """Of the rules that have not changed since."""
-    before = earlier.revisions[-1]["config"]["rules"] if earlier.revisions else {}
-    ranks = surgery.context.setting.ranks
-    for live in surgery.rules:
-        name = live.planned.name
-        of_ranks = earlier.states.get(name)
-        if not of_ranks or before.get(name) != plain(live.rule):
+def restore_states(engine: Engine, states: States, config: Config) -> None:
+    """Give back the states of those rules that have not changed since `config`."""
+    context, ranks = engine.context, engine.context.host.ranks
+    for live in engine.rules:
+        of_ranks = states.get(live.name)
+        if not of_ranks or not is_same_rule(config["rules"].get(live.name), plain(live.rule)):
             continue
-        live.states = _rebuilt(
-            of_ranks[ranks.rank % len(of_ranks)],
-            lambda one: one.to(surgery.device, copy=True) if isinstance(one, Tensor) else one,
-        )
+        own = _rebuilt(of_ranks[ranks.rank % len(of_ranks)], lambda value: _cloned(value, context.device))
+        context.states.restore({live.name: own})
         if live.sites and len(of_ranks) != ranks.size:
-            surgery.context.warn(
-                (name, "ranks"),
-                f"{live.planned.label}: each rank has a state of its own, and the checkpoint holds {len(of_ranks)} "
-                f"for {ranks.size} rank(s). They are dealt out in turn, so this run will not repeat the earlier one.",
+            live.warn(
+                "ranks",
+                f"each rank has a state of its own, and the checkpoint holds {len(of_ranks)} for {ranks.size} "
+                "rank(s). They are dealt out in turn, so this run will not repeat the earlier one.",
             )
+
+
+def _cloned(value: Any, device: torch.device | None = None) -> Any:
+    return value.detach().to(device, copy=True) if isinstance(value, Tensor) else value
 
 
 def storable(value: Any) -> Any:
@@ -76,7 +75,7 @@ def _on_host(value: Any) -> Any:
 
 
 def _rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
-    """With new containers, and `change` applied to all that is neither one of those nor a scalar."""
+    """`value` with new containers, and `change` applied to all that is neither one of those nor a scalar."""
     kind = type(value)
     if kind in (dict, OrderedDict):
         return kind((_rebuilt(key, change), _rebuilt(item, change)) for key, item in value.items())

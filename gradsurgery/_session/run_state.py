@@ -1,4 +1,4 @@
-"""What outlasts a fit, and its form in a checkpoint."""
+"""What outlasts a run, and its form in a checkpoint."""
 
 import warnings
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ _KINDS: dict[str, Any] = {"steps_done": int, "total_steps": int | None, "revisio
 
 @dataclass(frozen=True)
 class RunState:
+    """All that a run needs to go on where another stopped."""
+
     steps_done: int = 0
     total_steps: int | None = None
     revisions: list[dict[str, Any]] = field(default_factory=list)  # Each has a `step` and a `config`.
@@ -24,8 +26,8 @@ class RunState:
         return max(self.steps_done - 1, 0)
 
     def config_at(self, step: int) -> dict[str, Any]:
-        revision = next((one for one in reversed(self.revisions) if one["step"] <= step), self.revisions[0])
-        return revision["config"]
+        begun = (revision for revision in reversed(self.revisions) if revision["step"] <= step)
+        return next(begun, self.revisions[0])["config"]
 
     def as_state(self) -> dict[str, Any]:
         states = {}

@@ -1,193 +1,137 @@
-"""One fit: its rules from step to step, and what a checkpoint keeps of them."""
+"""One training run: its rules from step to step, and what a checkpoint keeps of them.
+
+A host calls `begin` once. For each step it calls `begin_step`, tells the `engine` of the step's batches, and calls
+`end_step`. A run that completes gets `end`, and every run gets `close`. Edits are taken in `begin_step`.
+"""
 
 import dataclasses
 
-from lightning.pytorch import Trainer
-
-from gradsurgery._attach.context import ANY_LENGTH
-from gradsurgery._attach.engine import Prepared
-from gradsurgery._lightning import internals
-from gradsurgery._lightning.host import assumed_pace, is_endless, length_of, saves_on_exception, setting_of
-from gradsurgery._lightning.steps import Steps
+from gradsurgery._attach.engine import Engine, Prepared
+from gradsurgery._attach.monitor import Reading
 from gradsurgery._plan.plan import Plan
+from gradsurgery._session.host import Host
 from gradsurgery._session.revisions import RevisionLog
 from gradsurgery._session.rule_states import States, gathered_states, own_states, restore_states
 from gradsurgery._session.run_state import RunState
-from gradsurgery._session.sources import Fixed
-
-# How far a resume can move Lightning's count from the steps that were done. Any more, and the user has moved it.
-_MOST_DRIFT = 2
+from gradsurgery._session.sources import RuleSource
+from gradsurgery._spec.load import Spec
 
 
-class Fit(Steps):
-    def __init__(self, trainer: Trainer, editor: Fixed) -> None:
-        super().__init__(
-            trainer, setting_of(trainer, trains=True, total_steps=None if is_endless(trainer) else ANY_LENGTH)
-        )
-        self._editor = editor
-        self._journal: RevisionLog | None = None
-        self._steps_done = 0
-        self._resumes = False
-        self._pace: int | None = None
+class Session:
+    """Drives an engine with the rules of a source, and records what it did."""
+
+    def __init__(self, host: Host, source: RuleSource) -> None:
+        self._host, self.source = host, source
+        self.engine = Engine(host.model, host.info)
+        self._context = self.engine.context
+        self.steps_done = 0
+        self.has_begun = False
         self._length: int | None = None
-        self._copies_states = saves_on_exception(trainer)
         self._before_step: RunState | None = None
-        self._at_end: RunState | None = None
-
-    @property
-    def has_begun(self) -> bool:
-        return self._journal is not None
 
     @property
     def plan(self) -> Plan:
-        assert self.surgery.plan is not None
-        return self.surgery.plan
+        assert self.engine.plan is not None
+        return self.engine.plan
 
     # Start and end
 
-    def attach(self, earlier: RunState | None) -> None:
-        """For the sanity check. The length of the run is not known yet, nor the step of a checkpoint."""
-        step = 0 if earlier is None else earlier.last_step
-        if earlier is not None:
-            self._set_length(earlier.total_steps or self.surgery.context.setting.total_steps)
-        self.surgery.adopt(self.surgery.prepare(self._editor.first(step)))
-        self.surgery.move_to(step)
+    def put_on(self, spec: Spec, step: int, total_steps: int | None = None) -> None:
+        """Put rules on the model without recording them, as for a sanity check before the run's length is known."""
+        self._set_length(total_steps or self._context.host.total_steps)
+        self.engine.adopt(self.engine.prepare(spec))
+        self.engine.move_to(step)
 
-    def begin(self, earlier: RunState | None, *, resumes: bool) -> None:
-        """Training starts. `earlier` is from a checkpoint, or from the last fit of this Trainer."""
-        trainer, surgery, editor = self._trainer, self.surgery, self._editor
-        step = internals.logged_step(trainer)
-        if resumes and earlier is not None and abs(earlier.steps_done - step) <= _MOST_DRIFT:
-            step, self._resumes = earlier.steps_done, True
-        self._steps_done, self._pace = step, assumed_pace(trainer)
-        self._length = length_of(trainer)
-        self._set_length(editor.length_at(step) or self._length)
-        surgery.adopt(surgery.prepare(editor.at_start(step, self.plan.spec, surgery)))
-        earlier = earlier or RunState()
-        restore_states(surgery, earlier)
-        journal = RevisionLog(trainer, surgery.context, editor, earlier.revisions)
-        if resumes and editor.reports_differences and (changes := journal.changes_in(self.plan)):
+    def begin(self, step: int, length: int | None, earlier: RunState | None = None, *, resumes: bool = False) -> None:
+        """Training starts at `step`. `earlier` is from a checkpoint if the run `resumes`, or else from the last fit."""
+        engine, source, earlier = self.engine, self.source, earlier or RunState()
+        self.steps_done, self._length = step, length
+        self._set_length(source.length_at(step) or length)
+        spec = source.first(step) if engine.plan is None else engine.plan.spec
+        engine.adopt(engine.prepare(source.at_start(step, spec, engine)))
+        if earlier.revisions:
+            restore_states(engine, earlier.states, earlier.revisions[-1]["config"])
+        log = self._log = RevisionLog(self._context, self._host, source, earlier.revisions)
+        if resumes and source.reports_differences and (changes := log.changes_in(self.plan)):
             message = f"the given rules differ from the checkpoint's, and the given ones hold: {changes}."
-            surgery.context.warn("resume", f"{self.plan.spec.document.name}: {message}")
-        self._journal = journal
-        if earlier.total_steps != surgery.context.setting.total_steps:
-            journal.change_length(step, earlier.total_steps)
-        journal.record(step, self.plan, below=self._length_in_words(earlier.total_steps))
-        surgery.move_to(max(step - 1, 0))  # A resumed run may begin with the validation of its last step.
+            self._context.warn("resume", f"{self.plan.spec.document.name}: {message}")
+        self.has_begun = True
+        if earlier.total_steps != self._context.host.total_steps:
+            log.change_length(step, earlier.total_steps)
+        log.record(step, self.plan, length_before=earlier.total_steps)
+        engine.move_to(max(step - 1, 0))  # A resumed run may begin with the validation of its last step.
 
-    def end(self) -> None:
-        """Training has ended on all ranks."""
-        self._at_end = self.remembered()
-        self.surgery.judge_at_end(alone=False)
-        if self._journal is not None:
-            self._journal.close()
+    def end(self, *, alone: bool = False) -> None:
+        """The run is complete. With `alone`, other ranks are not asked, since they may not be here too."""
+        self.engine.end(alone=alone)
+        self._log.close()
 
-    def close(self) -> RunState | None:
-        """May run on one rank alone, after an exception."""
-        memory = self._at_end or (self._remembered_alone() if self.has_begun else None)
+    def close(self) -> None:
+        """Leave nothing behind. May run on one rank alone, after an exception."""
         self._before_step = None
         try:
-            self.surgery.remove()
+            self.engine.remove()
         finally:
-            self._editor.close()
-            if self._journal is not None:
-                self._journal.close()
-        return memory
-
-    def reattach(self) -> None:
-        """After a tuner's trial in mid-run."""
-        self.surgery.adopt(self.surgery.prepare(self.plan.spec))
-        self.surgery.move_to(self.surgery.context.step)
-        self._is_in_step = False
+            self.source.close()
+            if self.has_begun:
+                self._log.close()
 
     def _set_length(self, total_steps: int | None) -> None:
-        context = self.surgery.context
-        context.setting = dataclasses.replace(context.setting, total_steps=total_steps)
-
-    def _length_in_words(self, before: int | None = None) -> str:
-        total = self.surgery.context.setting.total_steps
-        if not any(planned.rule.percentages for planned in self.plan.rules):
-            return ""
-        return f"  100% is {total} steps" + ("" if before in (None, total) else f", and was {before} so far")
+        self._context.host = dataclasses.replace(self._context.host, total_steps=total_steps)
 
     # Steps
 
-    def _turn_to_next_step(self) -> int:
-        if self._resumes:
-            # Lightning counts a batch that failed and then its repeat, which would shift every schedule by one.
-            internals.set_logged_step(self._trainer, self._steps_done)
-            self._resumes = False
-        step = self._steps_done = internals.logged_step(self._trainer)
+    def begin_step(self, step: int) -> None:
+        self.steps_done = step
         self._before_step = None  # One copy at a time.
-        self._before_step = self._memory(own_states(self.surgery, copy=self._copies_states))
+        self._before_step = self._state(own_states(self.engine, copy=self._context.host.saves_on_exception))
         self._follow_length(step)
-        prepared = self._editor.edit(step, self.surgery)
-        if prepared is not None:
-            self._take(step, prepared)
-        return step
+        if (prepared := self.source.edit(step, self.engine)) is not None:
+            self._take_edit(step, prepared)
+        if self._context.host.hides_gradients is None:
+            self.engine.stepper.watch(self._host.optimizers())
+        self.engine.begin_step(step)
+
+    def end_step(self) -> Reading | None:
+        """The step's numbers, if it is a logged one."""
+        self.steps_done, self._before_step = self.steps_done + 1, None
+        reading = self.engine.end_step()
+        if reading is not None and self._log.dashboard is not None:
+            self._log.dashboard.on_reading(reading)
+        return reading
 
     def _follow_length(self, step: int) -> None:
-        """In the replay of a run that was resumed with other limits."""
-        before, length = self.surgery.context.setting.total_steps, self._editor.length_at(step) or self._length
+        """Change what 100% is, in the replay of a run that was resumed with other limits."""
+        before, length = self._context.host.total_steps, self.source.length_at(step) or self._length
         if length != before:
-            assert self._journal is not None
-            self._journal.change_length(step, before)
+            self._log.change_length(step, before)
             self._set_length(length)
-            self.surgery.adopt(self.surgery.prepare(self.plan.spec))
-            self._journal.record(step, self.plan, below=self._length_in_words(before))
+            self.engine.adopt(self.engine.prepare(self.plan.spec))
+            self._log.record(step, self.plan, length_before=before)
 
-    def _take(self, step: int, prepared: Prepared) -> None:
-        assert self._journal is not None
-        changes, before = self._journal.changes_in(prepared.plan), self.plan.spec.rules
+    def _take_edit(self, step: int, prepared: Prepared) -> None:
+        changes, before = self._log.changes_in(prepared.plan), self.plan.spec.rules
         if not changes:
             return
-        self.surgery.adopt(prepared)
-        heading = f"gradsurgery: edit at step {step}: {changes}"
-        self._journal.record(step, prepared.plan, above=heading, below=self._length_in_words())
-        for live in self.surgery.rules:
-            if live.window[1] <= step and before.get(live.planned.name) is None:
-                message = "it will never act, because its 'until_step' has passed. Steps count from the run's start."
-                self.surgery.context.warn((live.planned.label, "idle"), f"{live.planned.label}: {message}")
+        self.engine.adopt(prepared)
+        self._log.record(step, prepared.plan, heading=f"gradsurgery: edit at step {step}: {changes}")
+        for live in self.engine.rules:
+            if live.window[1] <= step and live.name not in before:
+                cause = "its 'until_step' has passed. Steps count from the run's start"
+                live.warn("idle", f"it will never act, because {cause}.")
 
-    def _end_step(self) -> None:
-        self._steps_done, self._before_step = self._steps_done + 1, None
-        reading = self.surgery.end_step()
-        if reading is not None and self._journal is not None and self._journal.dashboard is not None:
-            self._journal.dashboard.on_reading(reading)
-        if self._pace is not None and self._trainer.global_step != self._pace * self._steps_done:
-            self._warn_of_pace()
+    # Checkpoints. With `is_step_done`, the running step is complete although `end_step` has yet to come.
 
-    def _warn_of_pace(self) -> None:
-        planned = next((one for one in self.plan.rules if one.rule.percentages), None)
-        if planned is not None:
-            self._pace = None
-            self.surgery.context.warn(
-                "pace",
-                f"{planned.label}: its percentage is of {self.surgery.context.setting.total_steps} steps, which is "
-                "what `max_steps` comes to if each optimizer steps once in every batch. This model steps them "
-                "otherwise. Limit the run by `max_epochs` alone, or give a count of steps.",
-            )
+    def state(self, *, is_step_done: bool = False) -> RunState:
+        """What a resumed run needs. All ranks must ask together."""
+        return self._state(gathered_states(self.engine), is_step_done)
 
-    # Checkpoints
+    def state_after_failure(self, *, is_step_done: bool = False) -> RunState:
+        """The same from this rank alone. A resumed run repeats the step that failed, so nothing of that may show."""
+        state = self._before_step
+        if state is None or is_step_done:
+            state = self._state(own_states(self.engine), is_step_done)
+        return dataclasses.replace(state, is_from_failure=True)
 
-    def remembered(self) -> RunState:
-        """All ranks must ask together, unless the run has failed."""
-        if self._trainer.interrupted:
-            return self._remembered_alone()
-        return self._memory(gathered_states(self.surgery))
-
-    def _remembered_alone(self) -> RunState:
-        """A resumed run repeats the step that failed, so neither its edit nor its gradients may show."""
-        if self._before_step is not None and not self._is_step_done():
-            return dataclasses.replace(self._before_step, is_from_failure=True)
-        return dataclasses.replace(self._memory(own_states(self.surgery)), is_from_failure=True)
-
-    def _memory(self, states: States) -> RunState:
-        assert self._journal is not None
-        total_steps = self.surgery.context.setting.total_steps
-        return RunState(self._steps_done + self._is_step_done(), total_steps, self._journal.revisions, states)
-
-    def _is_step_done(self) -> bool:
-        """A callback that comes before this one sees the end of a step first."""
-        trainer = self._trainer
-        return self._is_in_step and internals.is_batch_done(trainer) and not internals.is_inside_window(trainer)
+    def _state(self, states: States, is_step_done: bool = False) -> RunState:
+        return RunState(self.steps_done + is_step_done, self._context.host.total_steps, self._log.revisions, states)

@@ -1,4 +1,4 @@
-"""Where a fit's rules come from: at its start, and between its steps."""
+"""Where a run's rules come from: at its start, and between its steps."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,6 @@ import importlib
 import os
 from typing import Any
 
-from gradsurgery._attach.checks.edits import check_static_graph
 from gradsurgery._attach.engine import Engine, Prepared
 from gradsurgery._errors import RuleError
 from gradsurgery._measure.ranks import Ranks
@@ -18,8 +17,8 @@ from gradsurgery._spec.record import recorded
 from gradsurgery._spec.text import Unreadable, read_bytes
 
 
-class Fixed:
-    """The rules stay as they are at the start."""
+class RuleSource:
+    """Rules that stay as they are at the start. Its subclasses bring edits."""
 
     is_live = False
     reports_differences = True  # From the rules in a checkpoint.
@@ -28,6 +27,7 @@ class Fixed:
         self._source, self._allowed, self._ranks = source, allowed, ranks
 
     def first(self, step: int) -> Spec:
+        """The rules for a run that starts at this step."""
         if isinstance(self._source, RuleFile):
             # Ranks with different rules would average them, so one reads and resolves for all.
             document, values = self._ranks.from_first(read(self._source) if self._ranks.rank == 0 else None)
@@ -37,11 +37,12 @@ class Fixed:
             spec.document.report((), "the ranks were given different rules, and would average them. Pass all the same.")
         return spec
 
-    def at_start(self, step: int, first: Spec, surgery: Engine) -> Spec:
+    def at_start(self, step: int, first: Spec, engine: Engine) -> Spec:
         """The rules to train with, now that the step and the length of the run are known."""
         return first
 
-    def edit(self, step: int, surgery: Engine) -> Prepared | None:
+    def edit(self, step: int, engine: Engine) -> Prepared | None:
+        """Other rules that hold from this step on, if there are any."""
         return None
 
     def length_at(self, step: int) -> int | None:
@@ -49,13 +50,16 @@ class Fixed:
         return None
 
     def replays(self, path: str) -> bool:
+        """Whether this file is the history that is being replayed, and so must not be written."""
         return False
 
     def close(self) -> None:
         pass
 
 
-class Replayed(Fixed):
+class ReplayedHistory(RuleSource):
+    """The revisions of an earlier run, each at its step."""
+
     reports_differences = False
 
     def __init__(self, history: History, allowed: tuple[str, ...], ranks: Ranks) -> None:
@@ -67,19 +71,19 @@ class Replayed(Fixed):
         self._current = self._history.at(step)
         return load(self._current.source, self._allowed)
 
-    def at_start(self, step: int, first: Spec, surgery: Engine) -> Spec:
+    def at_start(self, step: int, first: Spec, engine: Engine) -> Spec:
         problems = []
         for revision in self._history.revisions:
             try:
-                surgery.prepare(load(revision.source, self._allowed))
+                engine.prepare(load(revision.source, self._allowed))
             except RuleError as error:
                 problems.append(str(error))
         if problems:
             raise RuleError("\n".join(problems))
         return self.first(step)
 
-    def edit(self, step: int, surgery: Engine) -> Prepared | None:
-        return None if self._history.at(step) is self._current else surgery.prepare(self.first(step))
+    def edit(self, step: int, engine: Engine) -> Prepared | None:
+        return None if self._history.at(step) is self._current else engine.prepare(self.first(step))
 
     def length_at(self, step: int) -> int | None:
         return self._history.at(step).total_steps
@@ -88,33 +92,34 @@ class Replayed(Fixed):
         return os.path.realpath(path) == self._history.path
 
 
-class Watched(Fixed):
-    """Rank 0 watches the file. All ranks take an edit on the same step, or none does."""
+class WatchedFile(RuleSource):
+    """A file that rank 0 watches. All ranks take an edit on the same step, or none does."""
 
     is_live = True
 
-    def __init__(self, file: RuleFile, allowed: tuple[str, ...], ranks: Ranks, *, static_graph: bool) -> None:
+    def __init__(self, file: RuleFile, allowed: tuple[str, ...], ranks: Ranks) -> None:
         if ranks.rank == 0:
             with contextlib.suppress(Unreadable):  # `first` reports it.
                 file = dataclasses.replace(file, data=read_bytes(file.path))
         super().__init__(file, allowed, ranks.on_host())
-        self._file, self._static_graph = file, static_graph
+        self._file = file
         self._watch: FileWatch | None = None
 
-    def at_start(self, step: int, first: Spec, surgery: Engine) -> Spec:
+    def at_start(self, step: int, first: Spec, engine: Engine) -> Spec:
         if self._ranks.rank == 0 and self._watch is None:
             self._watch = FileWatch(self._file.path, self._file.data)
         return first
 
-    def edit(self, step: int, surgery: Engine) -> Prepared | None:
+    def edit(self, step: int, engine: Engine) -> Prepared | None:
         content = None if self._watch is None else self._watch.take()
         if not self._ranks.flag_from_first(content is not None):
             return None
-        document, values = self._ranks.from_first(None if content is None else self._read(content, surgery))
+        document, values = self._ranks.from_first(None if content is None else self._read(content, engine))
         document.occasion = f" (edited at step {step})"
         prepared, problem = None, None
         try:
-            prepared = self._prepare(document, values, surgery)
+            importlib.invalidate_caches()  # The edit may name a module that is newer than the run.
+            prepared = engine.prepare(spec_of(document, values, self._allowed), is_edit=True)
         except RuleError as error:
             problem = str(error)
         except (Exception, SystemExit) as error:  # Whatever the file holds or imports, it must not stop the run.
@@ -122,7 +127,7 @@ class Watched(Fixed):
         problem = next(filter(None, self._ranks.gathered(problem)), None)
         if problem is None:
             return prepared
-        surgery.context.warn(
+        engine.context.warn(
             (step, problem), f"the edit at step {step} was ignored, and the last good rules hold.\n{problem}"
         )
         return None
@@ -131,22 +136,14 @@ class Watched(Fixed):
         if self._watch is not None:
             self._watch.close()
 
-    def _prepare(self, document: Document, values: dict[str, Any], surgery: Engine) -> Prepared:
-        importlib.invalidate_caches()  # The edit may name a module that is newer than the run.
-        prepared = surgery.prepare(spec_of(document, values, self._allowed), is_edit=True)
-        if self._static_graph and surgery.plan is not None:
-            check_static_graph(prepared.plan, surgery.plan)
-            document.raise_problems()
-        return prepared
-
-    def _read(self, content: bytes | str, surgery: Engine) -> tuple[Document, dict[str, Any]]:
+    def _read(self, content: bytes | str, engine: Engine) -> tuple[Document, dict[str, Any]]:
         if isinstance(content, str):
             return self._unreadable(content)
         try:
             document, values = read(dataclasses.replace(self._file, data=content))
         except Exception as error:
             return self._unreadable(f"{type(error).__name__}: {error}")
-        if "rules" not in values and not document.problems and surgery.rules:
+        if "rules" not in values and not document.problems and engine.rules:
             return self._unreadable(
                 "it has no `rules:`, as if it were half written. To remove all rules, write `rules: {}`."
             )

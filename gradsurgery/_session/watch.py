@@ -10,7 +10,7 @@ _POLL_SECONDS = 0.1
 
 
 class FileWatch:
-    """Compares content, so it sees a write in place, a rename and a moved symlink alike.
+    """Polls a file. It compares content, so it sees a write in place, a rename and a moved symlink alike.
 
     A thread does the waiting, so that a slow step adds no second step of delay, nor a slow disk any time.
     """

@@ -4,34 +4,51 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import ValidationError
+
 from gradsurgery._errors import listed
+from gradsurgery._rules import KINDS
+from gradsurgery._rules.base import Rule
 from gradsurgery._rules.fields import Keys
-from gradsurgery._rules.references import Reference
+from gradsurgery._rules.references import Imports, Reference
 from gradsurgery._spec.load import Spec
 
+Config = dict[str, Any]  # Rules and `log:` as `recorded` gives them.
 UNRECORDED = "!unrecorded "  # Starts what stands for an object in `args`, which a replay cannot rebuild.
 
 
-def recorded(spec: Spec) -> dict[str, Any]:
+def recorded(spec: Spec) -> Config:
     """The resolved rules and `log:` in the form of the file, with only the keys that were given."""
-    config: dict[str, Any] = {"rules": {name: plain(rule) for name, rule in spec.rules.items()}}
+    config: Config = {"rules": {name: plain(rule) for name, rule in spec.rules.items()}}
     return config | ({"log": plain(spec.log)} if spec.log.model_fields_set else {})
 
 
-def that_change_values(config: dict[str, Any]) -> dict[str, Any]:
-    """Judged by their keys, since a checkpoint's rules may name objects that cannot be imported."""
-    rules = {name: keys for name, keys in config["rules"].items() if keys.get("enabled", True)}
-    functions = {name: keys for name, keys in rules.items() if keys["kind"] == "function"}
-    scales = {name: keys | {"factor": None} for name, keys in rules.items() if keys.get("forward_factor") is not None}
-    return {"rules": functions | scales}
+def is_same_rule(before: dict[str, Any] | None, after: dict[str, Any]) -> bool:
+    """Whether two recorded rules mean the same, so that the second goes on with the state of the first."""
+    return before == after or (before is not None and (_revived(before) or before) == _revived(after))
 
 
-def difference(before: dict[str, Any], after: dict[str, Any]) -> str:
+def that_change_values(config: Config) -> Config:
+    """The part of recorded rules that bears on forward values."""
+    rules = {name: _revived(keys) for name, keys in config["rules"].items()}
+    changing = {name: plain(rule) for name, rule in rules.items() if rule and rule.enabled and rule.changes_values}
+    return {"rules": {name: {key: keys[key] for key in keys if key != "factor"} for name, keys in changing.items()}}
+
+
+def _revived(keys: dict[str, Any]) -> Rule | None:
+    """A recorded rule as a `Rule`, with all its defaults. Nothing is imported: a checkpoint may name anything."""
+    try:
+        return KINDS[keys["kind"]].rule.model_validate(keys, context=Imports(wanted=False))
+    except (KeyError, ValidationError):
+        return None
+
+
+def difference(before: Config, after: Config) -> str:
     """What changed between two recorded forms, in words. Empty if nothing did."""
     old, new = before["rules"], after["rules"]
     names = {
         "added": [name for name in new if name not in old],
-        "changed": [name for name in new if name in old and old[name] != new[name]],
+        "changed": [name for name in new if name in old and not is_same_rule(old[name], new[name])],
         "removed": [name for name in old if name not in new],
     }
     parts = [f"{verb} {listed(found)}" for verb, found in names.items() if found]
@@ -41,6 +58,7 @@ def difference(before: dict[str, Any], after: dict[str, Any]) -> str:
 
 
 def plain(value: Any) -> Any:
+    """A rule, or any value in one, as the data that a file would hold."""
     if isinstance(value, Keys):
         fields = type(value).model_fields
         order = sorted((name for name in fields if name in value.model_fields_set), key=lambda name: name != "kind")
@@ -61,5 +79,5 @@ def plain(value: Any) -> Any:
 
 
 def _unwrapped(value: Any) -> Any:
-    """A list of one name reads better as that name."""
+    """`plain`, with a list of one name as that name."""
     return plain(value[0] if isinstance(value, tuple) and len(value) == 1 and isinstance(value[0], str) else value)

@@ -35,12 +35,12 @@ def json_schema() -> Schema:
             "rules": {"description": "The rules, keyed by name. They act in this order.", **rules},
             "log": {"description": _summary(Log), **_any_of(log, _NULL)},
         },
-        "definitions": {name: _rule(kind) for name, kind in KINDS.items()},
+        "definitions": {name: _rule(kind.rule) for name, kind in KINDS.items()},
     }
 
 
 def _kind() -> Schema:
-    names = [{"const": name, "description": _summary(kind)} for name, kind in KINDS.items()]
+    names = [{"const": name, "description": _summary(kind.rule)} for name, kind in KINDS.items()]
     return {"description": "What the rule does.", **_any_of(*names, in_any_case(KINDS))}
 
 
@@ -54,7 +54,7 @@ def _rule(kind: type[Rule]) -> Schema:
     unused = [key for key in (*keys_of(kind), *NULL_MEANS_ABSENT) if key not in schema["properties"]]
     schema["patternProperties"] = {f"^({'|'.join(unused)})$": _NULL}
     for key in {"source", "target"} & given.keys():
-        block = next(one for one in given[key]["anyOf"] if "properties" in one)
+        block = next(form for form in given[key]["anyOf"] if "properties" in form)
         del block["properties"]["parameter"]
         block["patternProperties"] = {"^parameter$": _NULL}
         given[key]["anyOf"] += given["module"]["anyOf"]  # A name alone means that module's output.
@@ -89,7 +89,7 @@ def _branches(schema: Schema, definitions: Schema) -> list[Schema]:
         return [branch for member in members for branch in _branches(member, definitions)]
     plain = {key: value for key, value in schema.items() if key not in ("title", "description", "default", "$defs")}
     if "properties" in plain:
-        plain["properties"] = {key: _value(one, definitions) for key, one in plain["properties"].items()}
+        plain["properties"] = {key: _value(value, definitions) for key, value in plain["properties"].items()}
     for key in ("items", "additionalProperties"):
         if isinstance(plain.get(key), dict):
             plain[key] = _value(plain[key], definitions)

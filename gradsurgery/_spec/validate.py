@@ -1,6 +1,7 @@
 """From resolved values to rules, with pydantic's findings put into the file's own terms."""
 
 import functools
+import operator
 import typing
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -29,7 +30,7 @@ def keys_of(form: type[Keys]) -> list[str]:
 
 @functools.cache
 def keys_taken_by(kind: type[Rule]) -> list[str]:
-    """Without the sites that this kind lacks, and the narrowings that none of its sites takes."""
+    """A kind's keys, without the sites that it lacks and the narrowings that none of its sites takes."""
     unfit = {site for site in SITES if site not in kind.sites}
     for key in ("pick", "method", "op"):
         if all(any(problem.path == (key,) for problem in kind.check_keys([site, key])) for site in kind.sites):
@@ -38,6 +39,7 @@ def keys_taken_by(kind: type[Rule]) -> list[str]:
 
 
 def validated(form: type[K], values: Any, path: Path, document: Document, imports: Imports | None = None) -> K | None:
+    """The block of keys, or None once its problems are reported."""
     try:
         return form.model_validate(values, context=imports)
     except ValidationError as error:
@@ -55,7 +57,7 @@ def validated(form: type[K], values: Any, path: Path, document: Document, import
 
 
 def log_from(values: Any, document: Document) -> Log:
-    """With problems, the settings that have none."""
+    """The `log:` block. Where it has problems, the settings that have none."""
     if not isinstance(values, dict):
         return Log() if values is None else validated(Log, values, ("log",), document) or Log()
     given = {key: value for key, value in values.items() if value is not None}
@@ -63,6 +65,7 @@ def log_from(values: Any, document: Document) -> Log:
 
 
 def rule_from(values: Any, path: Path, document: Document, allowed: tuple[str, ...]) -> Rule | None:
+    """The rule, or None once its problems are reported."""
     if not isinstance(values, dict):
         if values is not FAILED:
             message = f"a rule is a block of keys, not {shown(values)}. Indent `kind` and the rest below it."
@@ -72,7 +75,7 @@ def rule_from(values: Any, path: Path, document: Document, allowed: tuple[str, .
     name = _kind(values, path, document)
     if name is None:
         return None
-    kind = KINDS[name]
+    kind = KINDS[name].rule
     values = {key: value for key, value in values.items() if value is not None or key not in NULL_MEANS_ABSENT}
     values |= {"kind": name} | ({"args": _guessed(values["args"])} if "args" in values else {})
     given = [key for key in keys_of(kind) if values.get(key) is not None]
@@ -119,7 +122,7 @@ def _kind(values: dict[Any, Any], path: Path, document: Document) -> str | None:
     kind = values.get("kind")
     if isinstance(kind, str) and kind.strip().lower() in KINDS:
         return kind.strip().lower()
-    every_key = sorted({key for form in KINDS.values() for key in keys_of(form)})
+    every_key = sorted({key for known in KINDS.values() for key in keys_of(known.rule)})
     if kind is None and "kind" not in _meant(values, every_key):
         document.report(path, f"it has no 'kind'. Choose from {listed(KINDS, 20)}.")
     elif kind is not None and kind is not FAILED:
@@ -131,12 +134,12 @@ def _kind(values: dict[Any, Any], path: Path, document: Document) -> str | None:
 
 
 def _guessed(value: Any) -> Any:
-    """Containers with nothing to guess stay the objects that they are."""
+    """`args` with a type for each unquoted scalar. Containers that have none stay the objects that they are."""
     if type(value) not in (dict, list, tuple):
         return value.guessed() if isinstance(value, Unquoted) else value
     given = list(value.values() if isinstance(value, dict) else value)
     items = [_guessed(item) for item in given]
-    if all(one is other for one, other in zip(given, items, strict=True)):
+    if all(map(operator.is_, given, items)):
         return value
     return dict(zip(value, items, strict=True)) if isinstance(value, dict) else type(value)(items)
 
@@ -154,7 +157,7 @@ def _in_words(form: type[Keys], keys: Path, finding: Any) -> str:
     match finding["type"]:
         case "extra_forbidden" | "invalid_key":
             known = _known_keys(form, keys[:-1])
-            owners = [kind for kind, rule in KINDS.items() if keys[0] in keys_taken_by(rule)]
+            owners = [owner for owner, kind in KINDS.items() if keys[0] in keys_taken_by(kind.rule)]
             if issubclass(form, Rule) and len(keys) == 1 and owners:
                 return f"the key {name} belongs to other kinds ({', '.join(owners)}). {suggest(keys[0], known)}"
             return unknown_key(keys[-1], known)

@@ -221,7 +221,7 @@ class Saves(pl.Callback):
         edit = self.edits.get(trainer.current_epoch * trainer.num_training_batches + index)
         if edit is None or not trainer.is_global_zero:
             return
-        watcher = next(one for one in trainer.callbacks if isinstance(one, GradSurgery))._fit._editor._watch
+        watcher = next(one for one in trainer.callbacks if isinstance(one, GradSurgery))._fit.session.source._watch
         edit() if callable(edit) else save(edit)
         content = Path("rules.yaml").read_bytes() if os.path.isfile("rules.yaml") else None
         deadline = time.monotonic() + 30

@@ -12,7 +12,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from torch import nn
 
 from gradsurgery import GradSurgery, explain
-from gradsurgery._dashboard.board import Board
+from gradsurgery._lightning.host import board_of
 from tests.support.boards import board, charts_of, edited_at, events_of, texts_of, written
 from tests.support.fits import QUIET, Net, batches, event_curves, fit
 
@@ -57,7 +57,7 @@ def test_a_steps_scalars_are_one_event(package, monkeypatch):
 
 def test_tags_may_change_between_steps_and_values_may_exceed_float32():
     logger = board()
-    writer = Board(logger)
+    writer = board_of(logger)
     for step, scalars in enumerate([{"a": 1.0, "b": 2.0}, {"b": 3.0, "a": 0.0}, {"b": 1e300}, {"b": 4.0}]):
         writer.scalars(scalars, step)
         logger.finalize("success")  # As between two fits.

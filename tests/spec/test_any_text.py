@@ -35,7 +35,7 @@ PIECES = [
     "1e9",
 ]
 WORDS = ["label", "**", ".", "encoder.*", "[", "50%", "${rules}", "${.kind}", "noise", "balance", "int8", "???", "relu"]
-KEYS = sorted({key for kind in KINDS.values() for key in keys_of(kind)})
+KEYS = sorted({key for kind in KINDS.values() for key in keys_of(kind.rule)})
 VALUES = st.recursive(
     st.sampled_from(WORDS) | st.none() | st.booleans() | st.integers(-2, 3) | st.floats() | st.text(max_size=3),
     lambda inner: (

@@ -123,17 +123,6 @@ def test_a_changed_copy_of_a_part_is_read_and_not_its_original(app):
     assert loaded(merged) == loaded(copied) == {"rules": {"r": APP_RULE | {"factor": 5}}}
 
 
-def test_what_hydra_composes_and_hands_to_a_target(tmp_path):
-    hydra = pytest.importorskip("hydra", reason="Hydra needs OmegaConf 2.3")
-    rules = one_rule(kind="scale", input="${name}", factor=2)
-    target = {"_target_": "tests.support.rule_files.loaded", "content": "${surgery}"}
-    (tmp_path / "app.yaml").write_text(yaml.dump({"name": "head", "surgery": rules, "callback": target}))
-    with hydra.initialize_config_dir(str(tmp_path), version_base=None):
-        app = hydra.compose("app", ["surgery.rules.r.factor=3"], return_hydra_config=True)
-    expected = one_rule(kind="scale", input="head", factor=3)
-    assert loaded(app.surgery) == hydra.utils.instantiate(app.callback) == expected
-
-
 def test_parts_of_a_configuration_inside_a_dict():
     app = OmegaConf.create({"name": "head", "names": ["${name}"], "rules": {"r": {"kind": "freeze"}}})
     assert loaded(one_rule(kind="freeze", parameter=app.names))["rules"]["r"]["parameter"] == "head"

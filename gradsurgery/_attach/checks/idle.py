@@ -1,69 +1,105 @@
 """Warns of rules and sites that matched, and then never acted."""
 
-from collections.abc import Sequence
-
-import torch
+from collections.abc import Collection, Sequence
 
 from gradsurgery._attach.context import Context
-from gradsurgery._attach.live import LiveRule, LiveSite, Progress
+from gradsurgery._attach.live import AnyRule, AnySite, Progress
 from gradsurgery._errors import listed
 from gradsurgery._plan.structure import is_callable
-from gradsurgery._rules.replace_saved import ReplaceSaved
 
-PATIENCE = 50  # Active steps.
-
-
-def warn_of_idle(context: Context, rules: Sequence[LiveRule], device: torch.device | None, enough: Progress) -> None:
-    """A site that came as far as `enough` on any rank has acted. Without a `device`, other ranks are not asked."""
-    verdicts = [_verdicts(live, enough) for live in rules]
-    flags = [acted for verdict in verdicts for acted in verdict]
-    acted = iter(flags if device is None else context.setting.ranks.any(flags, device))
-    for live, verdict in zip(rules, verdicts, strict=True):
-        message = _complaint(live, [next(acted) for _ in verdict])
-        if message is not None:
-            context.warn((live.planned.label, "idle"), f"{live.planned.label}: {message}")
+_PATIENCE = 50  # Active steps.
 
 
-def _sites(live: LiveRule) -> list[LiveSite]:
+class IdleRules:
+    """Judges each rule once: after its first epoch, its first 50 steps or the run."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._rules: Sequence[AnyRule] = ()
+        self._judged: set[str] = set()
+        self._last_step: int | None = None
+
+    def follow(self, rules: Sequence[AnyRule], unchanged: Collection[str]) -> None:
+        """Take the rules of a new revision."""
+        self._rules, self._judged = rules, self._judged.intersection(unchanged)
+
+    def end_step(self, active: Sequence[AnyRule]) -> None:
+        self._last_step = self._context.clock.step
+        for live in active:
+            live.active_steps += 1
+        self.judge(after=_PATIENCE)
+
+    def judge(self, *, after: int = 1, alone: bool = False) -> None:
+        """Judge the rules that have been active for so many steps."""
+        due = [live for live in self._rules if live.active_steps >= after and live.name not in self._judged]
+        if due:
+            self._judged.update(live.name for live in due)
+            self._warn(due, Progress.ACTED, alone=alone)
+
+    def end(self, tried: Sequence[AnyRule], *, alone: bool) -> None:
+        """`tried` are the rules under which the model ran with gradients."""
+        if self._last_step is None:
+            # No step was taken, and perhaps no backward, so it is enough that a site was ready for one.
+            self._warn(tried, Progress.READY, alone=True)
+            return
+        self.judge(alone=alone)
+        for live in self._rules:
+            if live.name not in self._judged and live.window[0] > self._last_step:
+                cause = f"the run ended at step {self._last_step}, before its 'from_step'"
+                live.warn("idle", f"it never acted, because {cause}.")
+
+    def _warn(self, rules: Sequence[AnyRule], enough: Progress, *, alone: bool) -> None:
+        """A site that came as far as `enough` on any rank has acted."""
+        verdicts = [_verdicts(live, enough) for live in rules]
+        flags = [acted for verdict in verdicts for acted in verdict]
+        acted = iter(flags if alone else self._context.host.ranks.any(flags, self._context.device))
+        for live, verdict in zip(rules, verdicts, strict=True):
+            if (message := _complaint(live, [next(acted) for _ in verdict])) is not None:
+                live.warn("idle", message)
+
+
+def _sites(live: AnyRule) -> list[AnySite]:
     return [*live.sites, *live.partners] if live.sites else live.partners[1:]  # A source acts when its target does.
 
 
-def _verdicts(live: LiveRule, enough: Progress) -> list[bool]:
+def _verdicts(live: AnyRule, enough: Progress) -> list[bool]:
+    """Whether the rule has acted, for each of its parameters or sites."""
     if live.planned.parameters:
-        return [one.name in live.stepped or one.name in live.awaited for one in live.planned.parameters]
-    if isinstance(live.rule, ReplaceSaved) and live.rule.site == "module":
-        # Some modules save nothing, and the deepest one gets the credit.
-        acted = any(at.progress >= enough for at in live.sites)
-        return [acted and (at.progress >= Progress.READY or not is_callable(at.planned.module)) for at in live.sites]
-    return [at.progress >= enough for at in _sites(live)]
+        return [entry.name in live.stepped or entry.name in live.awaited for entry in live.planned.parameters]
+    if live.rule.counts_nested_once and live.rule.site == "module":
+        # Some modules give it nothing to do, and of nested ones the deepest gets the credit.
+        acted = any(site.progress >= enough for site in live.sites)
+        ran = (site.progress >= Progress.READY or not is_callable(site.planned.module) for site in live.sites)
+        return [acted and has_run for has_run in ran]
+    return [site.progress >= enough for site in _sites(live)]
 
 
-def _complaint(live: LiveRule, acted: list[bool]) -> str | None:
+def _complaint(live: AnyRule, acted: list[bool]) -> str | None:
     if all(acted):
         return None
     if live.planned.parameters:
-        idle = [one for one, done in zip(live.planned.parameters, acted, strict=True) if not done]
-        names = [one.name for one in idle if one.member.requires_grad or not any(acted)]
+        idle = [entry for entry, done in zip(live.planned.parameters, acted, strict=True) if not done]
+        names = [entry.name for entry in idle if entry.member.requires_grad or not any(acted)]
         cause = "They are frozen, in no optimizer, or had no gradient when theirs stepped. Train or exclude them."
         return f"it never acted on {listed(names)}. {cause}" if names else None
     causes: dict[str, list[str]] = {}
-    for at, done in zip(_sites(live), acted, strict=True):
+    for site, done in zip(_sites(live), acted, strict=True):
         if not done:
-            causes.setdefault(_cause(at), []).append(at.planned.name)
+            causes.setdefault(_cause(site), []).append(site.planned.name)
     return " ".join(f"it never acted at {listed(names)}: {cause}" for cause, names in causes.items())
 
 
-def _cause(at: LiveSite) -> str:
-    site = at.planned
-    if at.progress is Progress.UNCALLED and site.op is not None:
-        return f"no call of {site.op!r} was seen with gradients on. An op inside another torch function cannot be seen."
-    if at.progress is Progress.UNCALLED and site.method is None and not is_callable(site.module):
-        return "it has no forward of its own. Name the modules in it, or a `method`."
-    if at.progress is Progress.UNCALLED:
-        direct = "" if site.method else " If the model calls its `.forward()` directly, add `method: forward`."
+def _cause(site: AnySite) -> str:
+    op, method = site.planned.op, site.planned.method
+    if site.progress is Progress.UNCALLED:
+        if op is not None:
+            return f"no call of {op!r} was seen with gradients on. An op inside another torch function cannot be seen."
+        if method is None and not is_callable(site.planned.module):
+            return "it has no forward of its own. Name the modules in it, or a `method`."
+        direct = "" if method else " If the model calls its `.forward()` directly, add `method: forward`."
         return f"it was not called with gradients on, or no gradient came back to it.{direct}"
-    if isinstance(at.live.rule, ReplaceSaved):
-        return "backward used nothing there that it can replace. That is not saved, is protected, or is too small."
-    if at.progress is Progress.CALLED:
+    if site.rule.idle_cause is not None:
+        return site.rule.idle_cause
+    if site.progress is Progress.CALLED:
         return "no tensor there needs a gradient. Check `pick`, and whether anything before it is trained."
     return "no gradient came back to it. Check that the loss depends on it."

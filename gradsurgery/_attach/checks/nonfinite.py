@@ -29,11 +29,11 @@ class BackwardOrder:
     def start(self) -> None:
         if self._handles is None:
             self._handles = [
-                one.member.register_post_accumulate_grad_hook(
-                    functools.partial(self.note, place_of_parameters((one.parent or one).name))
+                entry.member.register_post_accumulate_grad_hook(
+                    functools.partial(self.note, place_of_parameters((entry.parent or entry).name))
                 )
-                for one in self._index.parameters
-                if one.member.requires_grad and not nn.parameter.is_lazy(one.member)
+                for entry in self._index.parameters
+                if entry.member.requires_grad and not nn.parameter.is_lazy(entry.member)
             ]
 
     def stop(self) -> None:
@@ -44,7 +44,7 @@ class BackwardOrder:
         self._ranks.setdefault(place, len(self._ranks))
 
     def complaint(self, step: int, places: list[str], tags: list[str]) -> str:
-        """`places` are in model order, which backwards is the best guess for those that were not recorded."""
+        """The warning. `places` are in model order, whose reverse is the best guess where none was recorded."""
         if not places:
             when = "since the last logged step, before" if tags == ["grad_norm/peak"] else "at"
             return (

@@ -9,49 +9,48 @@ from gradsurgery._errors import Problem
 from gradsurgery._plan.plan import Plan, PlannedRule
 
 
-def check_fitness(plan: Plan, setting: HostInfo, others: Iterable[Plan]) -> None:
-    """`others` are the plans that are attached elsewhere in this process."""
+def report_refusals(plan: Plan, host: HostInfo, others: Iterable[Plan]) -> None:
+    """Add the refusals to the plan's problems. `others` are the plans that are attached elsewhere in this process."""
     document = plan.spec.document
-    attached = {(one.name, thing) for other in others for one in other.rules for thing in _things(one)}
+    attached = {key for other in others for planned in other.rules for key in _places(planned)}
     replicated = any(isinstance(entry.member, nn.DataParallel) for entry in plan.index.entries)
     for planned in plan.rules:
-        for problem in _problems(planned, setting, attached, replicated):
+        for problem in _problems(planned, host, attached, replicated):
             document.report(("rules", planned.name, *problem.path), str(problem))
-    if plan.spec.log.every_n_steps and not setting.has_clock:
+    if plan.spec.log.every_n_steps and not host.has_clock:
         document.report(("log", "every_n_steps"), "logging needs steps to count. Pass `optimizer=` to `attach`.")
 
 
-def _things(planned: PlannedRule) -> list[int]:
+def _places(planned: PlannedRule) -> set[tuple[str, int]]:
+    """The rule's name, with the identity of each module or parameter that it acts on."""
     entries = [*planned.parameters, *(site.entry for site in planned.calls)]
-    return [id(entry.member) for entry in entries]
+    return {(planned.name, id(entry.member)) for entry in entries}
 
 
 def _problems(
-    planned: PlannedRule, setting: HostInfo, attached: set[tuple[str, int]], replicated: bool
+    planned: PlannedRule, host: HostInfo, attached: set[tuple[str, int]], replicated: bool
 ) -> Iterator[Problem]:
     rule = planned.rule
-    if any((planned.name, thing) in attached for thing in _things(planned)):
+    if attached & _places(planned):
         yield Problem(
             "it is attached to this model already, and would act twice. Call `remove()` on the earlier attachment."
         )
     timed = rule.schedules or rule.from_step != 0 or rule.until_step is not None
-    if not setting.has_clock and (planned.parameters or timed):
+    if not host.has_clock and (planned.parameters or timed):
         need = "acts when the optimizer steps" if planned.parameters else "depends on the step"
         yield Problem(f"it {need}. Pass `optimizer=` to `attach`.")
-    if setting.total_steps is None:
-        for path in rule.percentages if setting.trains or rule.changes_values else ():
+    if host.total_steps is None:
+        for path in rule.percentages if host.trains or rule.changes_values else ():
             yield Problem(
-                f"{path[-1]!r} is a percentage, but the length of the run is unknown. {setting.unknown_length}",
-                *path,
+                f"{path[-1]!r} is a percentage, but the length of the run is unknown. {host.unknown_length}", *path
             )
-    elif setting.total_steps > ANY_LENGTH and rule.is_empty_window(setting.total_steps):
+    elif host.total_steps > ANY_LENGTH and rule.is_empty_window(host.total_steps):
         yield Problem(
-            f"in a run of {setting.total_steps} steps, 'until_step' is not after 'from_step'. Raise it.",
-            "until_step",
+            f"in a run of {host.total_steps} steps, 'until_step' is not after 'from_step'. Raise it.", "until_step"
         )
-    if planned.parameters and setting.hides_gradients and setting.trains:
+    if planned.parameters and host.hides_gradients and host.trains:
         yield Problem(
-            f"{setting.hides_gradients} keeps parameters' gradients where a rule cannot see them. "
+            f"{host.hides_gradients} keeps parameters' gradients where a rule cannot see them. "
             "Use the site 'input' or 'output', or train with DDP or FSDP2."
         )
     if replicated and not planned.parameters:

@@ -1,24 +1,27 @@
 """What a distributed strategy or wrapper means for gradients."""
 
+from typing import Any
+
 from torch import nn
 
 
 def ddp_wrappers(model: nn.Module) -> list[nn.parallel.DistributedDataParallel]:
-    return [one for one in model.modules() if isinstance(one, nn.parallel.DistributedDataParallel)]
+    return [module for module in model.modules() if isinstance(module, nn.parallel.DistributedDataParallel)]
 
 
-def needs_every_gradient(model: nn.Module) -> bool:
-    return any(not one.find_unused_parameters and not one.static_graph for one in ddp_wrappers(model))
+def facts_of_wrappers(model: nn.Module, strategy: object = None) -> dict[str, Any]:
+    """The fields of `HostInfo` that follow from how the model is wrapped."""
+    ddps = ddp_wrappers(model)
+    return {
+        "needs_every_gradient": any(not ddp.find_unused_parameters and not ddp.static_graph for ddp in ddps),
+        "has_static_graph": any(ddp.static_graph for ddp in ddps),
+        "hides_gradients": _hider_of_gradients({type(strategy), *map(type, model.modules())}),
+    }
 
 
-def has_static_graph(model: nn.Module) -> bool:
-    return any(one.static_graph for one in ddp_wrappers(model))
-
-
-def hider_of_gradients(model: nn.Module, strategy: object = None) -> str | None:
-    """Under these, `.grad` is missing, or a flat shard that does not say what it is part of."""
-    kinds = {type(strategy), *map(type, model.modules())}
-    names = {base.__name__ for kind in kinds for base in kind.__mro__}
+def _hider_of_gradients(classes: set[type]) -> str | None:
+    """The strategy, if any, under which `.grad` is missing, or a flat shard that does not say what it is part of."""
+    names = {base.__name__ for cls in classes for base in cls.__mro__}
     if names & {"DeepSpeedStrategy", "DeepSpeedEngine"}:
         return "DeepSpeed"
     return "FSDP1" if names & {"FSDPStrategy", "XLAFSDPStrategy", "FullyShardedDataParallel"} else None

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from gradsurgery._attach.context import Context
-from gradsurgery._attach.live import LiveSite
+from gradsurgery._attach.live import AnySite
 from gradsurgery._autograd.graph import leaves_behind
 from gradsurgery._errors import listed
-from gradsurgery._plan.index import ModelIndex, parameters_below
+from gradsurgery._plan.index import parameters_below
 from gradsurgery._torch.backward import after_this_backward, is_whole_backward
 
 _UNDER_DDP = (
@@ -19,37 +19,37 @@ _OTHERWISE = "They keep `grad=None` and will not train. If that is meant, freeze
 
 
 class UnreachedParameters:
-    """Parameters behind a graph that was dropped are suspects. Other paths may reach them, so backward decides."""
+    """The parameters behind graphs that rules dropped. Other paths may reach them, so they are only suspects."""
 
-    def __init__(self, context: Context, index: ModelIndex) -> None:
-        self._context, self._index = context, index
-        self._examined: set[LiveSite] = set()
-        self._reached: set[LiveSite] = set()
+    def __init__(self, context: Context) -> None:
+        self._context, self._index = context, context.index
+        self._examined: set[AnySite] = set()
+        self._reached: set[AnySite] = set()
         self._walked: set[int] = set()
-        self._suspects: dict[int, tuple[Tensor, LiveSite]] = {}
+        self._suspects: dict[int, tuple[Tensor, AnySite]] = {}
 
     @property
     def is_pending(self) -> bool:
         return bool(self._suspects)
 
-    def examine(self, at: LiveSite, dropped: Tensor) -> None:
+    def examine(self, site: AnySite, dropped: Tensor) -> None:
         """Once for a site, look behind the tensor whose graph it drops."""
-        if at not in self._examined:
-            self._examined.add(at)
-            self._suspect(at, leaves_behind(dropped, self._walked))
+        if site not in self._examined:
+            self._examined.add(site)
+            self._suspect(site, leaves_behind(dropped, self._walked))
 
-    def _suspect(self, at: LiveSite, parameters: Iterable[Tensor]) -> None:
+    def _suspect(self, site: AnySite, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
             if id(parameter) in self._index.names_of:
-                self._suspects.setdefault(id(parameter), (parameter, at))
+                self._suspects.setdefault(id(parameter), (parameter, site))
 
-    def on_gradient(self, at: LiveSite) -> None:
+    def on_gradient(self, site: AnySite) -> None:
         """Backward has reached a site. Its own parameters are suspects even where no graph could be examined."""
-        if at not in self._reached:
-            self._reached.add(at)
-            if at.planned.is_whole_module:
-                self._suspect(at, (one.member for one in parameters_below([at.planned.entry])))
-        if self._suspects and not self._context.setting.has_clock and is_whole_backward():
+        if site not in self._reached:
+            self._reached.add(site)
+            if site.planned.is_whole_module:
+                self._suspect(site, (entry.member for entry in parameters_below([site.planned.entry])))
+        if self._suspects and not self._context.host.has_clock and is_whole_backward():
             after_this_backward(self.check)
 
     def check(self, parameters: Iterable[Tensor] | None = None) -> None:
@@ -57,13 +57,13 @@ class UnreachedParameters:
         if not self._suspects:
             return
         self._walked.clear()
-        by_rule: dict[str, tuple[LiveSite, list[str]]] = {}
+        by_rule: dict[str, tuple[AnySite, list[str]]] = {}
         for key in list(self._suspects) if parameters is None else map(id, parameters):
-            parameter, at = self._suspects.pop(key, (None, None))
-            if parameter is not None and at is not None and parameter.requires_grad and parameter.grad is None:
-                by_rule.setdefault(at.live.planned.name, (at, []))[1].append(self._index.names_of[key][0].name)
-        for at, names in by_rule.values():
+            parameter, site = self._suspects.pop(key, (None, None))
+            if parameter is not None and site is not None and parameter.requires_grad and parameter.grad is None:
+                by_rule.setdefault(site.live.planned.name, (site, []))[1].append(self._index.names_of[key][0].name)
+        for site, names in by_rule.values():
             found = f"it cuts off the parameters {listed(names, 12)} from the loss."
-            if self._context.setting.needs_every_gradient:
-                raise at.error(f"{found} {_UNDER_DDP}")
-            at.warn(f"cut off {names}", f"{found} {_OTHERWISE}")
+            if self._context.host.needs_every_gradient:
+                raise site.error(f"{found} {_UNDER_DDP}")
+            site.warn(f"cut off {names}", f"{found} {_OTHERWISE}")

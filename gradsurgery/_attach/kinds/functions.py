@@ -1,4 +1,4 @@
-"""The wrapper of `function`."""
+"""Installs `function`."""
 
 import operator
 from typing import Any
@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from gradsurgery._attach.checks.unreached import UnreachedParameters
-from gradsurgery._attach.live import LiveSite, Progress
+from gradsurgery._attach.live import LiveRule, LiveSite, Progress
 from gradsurgery._attach.probes import Probe
 from gradsurgery._attach.taps.tap import Call
+from gradsurgery._attach.taps.wiring import Stage, Wiring
 from gradsurgery._calls import containers
 from gradsurgery._calls.arguments import Args, Kwargs
 from gradsurgery._errors import Problem, RuleError
@@ -18,13 +19,19 @@ from gradsurgery._rules.function import SwapFunction
 from gradsurgery._torch.compiler import frame_compiler, never_compiled
 
 
+def on_calls(live: LiveRule[SwapFunction], wiring: Wiring) -> None:
+    for site in live.sites:
+        wiring.place_wrapper(site, Stage.FUNCTION, Replacement(site, wiring.unreached))
+
+
 class Replacement:
-    def __init__(self, at: LiveSite, unreached: UnreachedParameters) -> None:
-        assert isinstance(at.live.rule, SwapFunction)
-        self._at, self._rule, self._unreached = at, at.live.rule, unreached
-        self._context = at.live.context
+    """The wrapper that calls the rule's function, and never the module."""
+
+    def __init__(self, site: LiveSite[SwapFunction], unreached: UnreachedParameters) -> None:
+        self._site, self._rule, self._unreached = site, site.rule, unreached
+        self._context = site.context
         self._parameters = [operator.attrgetter(name) for name in self._rule.parameters]
-        self._before, self._after = (Probe(self._context, at.live.norm(tag)) for tag in ("before", "after"))
+        self._before, self._after = (Probe(self._context, site.live.norm(tag)) for tag in ("before", "after"))
         self._has_had_gradient = False
 
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
@@ -32,14 +39,14 @@ class Replacement:
         return (self._uncompiled if below_compiler else self._run)(args, kwargs)
 
     def _run(self, args: Args, kwargs: Kwargs) -> Any:
-        at, site = self._at, self._at.planned
-        at.reach(Progress.ACTED)
-        parameters = tuple(get(site.module) for get in self._parameters)
+        site, planned = self._site, self._site.planned
+        site.reach(Progress.ACTED)
+        parameters = tuple(get(planned.module) for get in self._parameters)
         try:
-            output = self._rule.call(site.signature, args, kwargs, parameters)
+            output = self._rule.call(planned.signature, args, kwargs, parameters)
         except (Problem, RuleError) as problem:
-            raise at.error(Problem(str(problem))) from problem.__cause__
-        if torch.is_grad_enabled() and (self._context.measuring or not self._has_had_gradient):
+            raise site.error(Problem(str(problem))) from problem.__cause__
+        if torch.is_grad_enabled() and (self._context.clock.measuring or not self._has_had_gradient):
             for node in {tensor.grad_fn for _, tensor in containers.tensors_in(output)} - {None}:
                 node.register_hook(self._on_gradient)  # type: ignore[union-attr]
         return output
@@ -53,4 +60,4 @@ class Replacement:
                     probe(grad)
         if not self._has_had_gradient:
             self._has_had_gradient = True
-            self._unreached.on_gradient(self._at)
+            self._unreached.on_gradient(self._site)

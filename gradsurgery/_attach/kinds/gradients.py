@@ -1,173 +1,94 @@
-"""Wrappers that run `scale` and its like on the gradients of inputs and outputs."""
+"""Installs the kinds that change a gradient where it passes: `scale`, `clip`, `transform` and their like.
 
-import functools
-from collections.abc import Sequence
+A lone factor has a shortcut for the commonest call: one tensor in, one out, in eager mode, at a site that has acted
+before. On a small tensor a few Python frames cost as much as the arithmetic, so that code is flat on purpose. It gives
+what the wrapper behind it would, and leaves every other call to that wrapper.
+"""
+
+import weakref
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.compiler import is_compiling
+from torch import Tensor, float32
+from torch.compiler import is_dynamo_compiling
 
-from gradsurgery._attach.context import Context
-from gradsurgery._attach.live import LiveSite, Progress
-from gradsurgery._attach.probes import Probe
-from gradsurgery._attach.taps.passing import Passed, Swap, call_with, link, output_with, passed_containers
-from gradsurgery._attach.taps.picking import picked_inputs, picked_outputs
-from gradsurgery._attach.taps.tap import Call
-from gradsurgery._autograd.cut import cut
+from gradsurgery._attach.kinds.gradient_wrappers import Backward, InputRules, OutputRules
+from gradsurgery._attach.live import LiveRule, LiveSite, Progress
+from gradsurgery._attach.step.parameters import ParameterRules
+from gradsurgery._attach.taps.passing import written_back
+from gradsurgery._attach.taps.tap import Call, Wrapper
+from gradsurgery._attach.taps.wiring import Stage, Wiring
+from gradsurgery._autograd.cut import eager_cut
 from gradsurgery._calls.arguments import Args, Kwargs
-from gradsurgery._calls.containers import Found, Path
-from gradsurgery._errors import Problem
 from gradsurgery._rules.base import GradientRule
-from gradsurgery._torch.backward import backward_keeps_graph
-from gradsurgery._torch.compiler import never_compiled
-from gradsurgery._torch.tensors import widened
-from gradsurgery._torch.versions import version
+from gradsurgery._rules.scale import as_float32
+from gradsurgery._torch.modes import records_plainly
+from gradsurgery._torch.nodes import next_sequence_number
+from gradsurgery._torch.versions import base_of
 
-_MODERATE = 1e6  # Up to this factor, and with the range of float32, one norm tells the other.
-
-
-class _Effect:
-    """One rule at one site."""
-
-    def __init__(self, at: LiveSite) -> None:
-        assert isinstance(at.live.rule, GradientRule)
-        self.at, self.rule, self.run = at, at.live.rule, at.live
-        self.changes_values, self.needs_value = self.rule.changes_values, self.rule.needs_value
-        self.part = self.rule.part
-        self.is_linear = self.rule.linear
-        context, acted = at.live.context, functools.partial(at.reach, Progress.ACTED)
-        before, after, gain = at.live.norm("before"), at.live.norm("after"), self.rule.gain
-        self.before, self.after = Probe(context, before, acted), Probe(context, after)
-        self.both: Probe | None = None
-        if gain is not None and 1 / _MODERATE < gain < _MODERATE:
-            self.both = Probe(context, after, acted, (before, 1 / gain))
-
-    def change(self, grad: Tensor, site: "Backward") -> Tensor:
-        if self.both is not None and grad.dtype is not torch.float16 and is_compiling():
-            # A look at the arriving gradient would keep the compiler from fusing the product into the op before it.
-            return self.both(self.rule.change(grad, site, self.run))
-        self.before(grad)
-        scale = None if self.is_linear else self.at.loss_scale()
-        try:
-            if scale is None:
-                return self.after(self.rule.change(grad, site, self.run))
-            # Widened, since without the scale half precision would underflow. An overflow must reach the scaler.
-            true = widened(grad) / scale
-            changed = (self.rule.change(true, site, self.run) * scale).to(grad.dtype)
-            return self.after(torch.where(grad.isfinite(), changed, grad))
-        except Problem as problem:
-            raise self.at.error(problem) from problem.__cause__
+_ACTED = Progress.ACTED
 
 
-class Backward:
-    """What happens to the gradient of one tensor in one call."""
-
-    def __init__(self, wrapper: "Rules", effects: Sequence[_Effect], path: Path) -> None:
-        self._wrapper, self._effects, self._path = wrapper, effects, path
-        self._kept: tuple[Tensor, int] | None = None
-
-    def keep(self, value: Tensor) -> None:
-        self._kept = value.detach(), version(value)
-
-    @property
-    def name(self) -> str:
-        site = self._effects[0].at.planned
-        return site.name if self._path in ((), (0,)) else f"{site.name}:{'.'.join(map(str, self._path))}"
-
-    @property
-    def value(self) -> Tensor:
-        if self._kept is None or version(self._kept[0]) != self._kept[1]:
-            raise Problem("`context.value` was changed in place after this site. Use the out-of-place form of that op.")
-        return self._kept[0]
-
-    def forward(self, x: Tensor) -> Tensor:
-        for effect in self._effects:
-            x = effect.rule.change_value(x) if effect.changes_values else x
-        return x
-
-    def __call__(self, grad: Tensor) -> Tensor:
-        if not is_compiling():
-            self._wrapper.aliases.check()
-        for effect in self._effects:
-            grad = effect.change(grad, self)
-        if self._kept is not None and not backward_keeps_graph():
-            self._kept = None
-        return grad
+def on_parameters(live: LiveRule[GradientRule], rules: ParameterRules) -> None:
+    rules.on_gradients.append(live)
 
 
-class Rules:
-    """All rules on one side of one call share one node for each tensor, where they act in file order."""
-
-    def __init__(self, context: Context, sites: Sequence[LiveSite]) -> None:
-        self.aliases = context.aliases
-        self.effects = [_Effect(at) for at in sites]
-        self.changes_values = any(effect.changes_values for effect in self.effects)
-        self.is_traceable = all(effect.rule.is_traceable for effect in self.effects)
-
-    def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        if not self.changes_values and not torch.is_grad_enabled():
-            return call(args, kwargs)
-        return self._around(call, args, kwargs)
-
-    def _around(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        raise NotImplementedError
-
-    def swaps(self, found: list[Found]) -> list[Swap]:
-        """`found` holds the tensors of each effect."""
-        chosen: dict[Path, tuple[Tensor, list[_Effect]]] = {}
-        for effect, tensors in zip(self.effects, found, strict=True):
-            effect.at.reach(Progress.CALLED)
-            for path, tensor in tensors:
-                chosen.setdefault(path, (tensor, []))[1].append(effect)
-        swaps: list[Swap] = []
-        for path, (old, effects) in chosen.items():
-            # A tensor that is passed twice stays one tensor: attention picks its kernel by identity.
-            for other, twin, new, aliased in swaps:
-                if twin is old and chosen[other][1] == effects:
-                    swaps.append((path, old, new, aliased))
-                    break
-            else:
-                make = self._swap if self.is_traceable or not is_compiling() else self._uncompiled_swap
-                swaps += make(path, old, effects)
-        return swaps
-
-    def _swap(self, path: Path, old: Tensor, effects: list[_Effect]) -> list[Swap]:
-        tracked = old.requires_grad and torch.is_grad_enabled()
-        changes = self.changes_values and any(effect.changes_values for effect in effects)
-        if not tracked and not changes:
-            return []
-        for effect in effects:
-            effect.at.reach(Progress.ACTED if effect.changes_values else Progress.READY if tracked else Progress.CALLED)
-            if effect.part is not None:
-                try:
-                    effect.part.runs(tuple(old.shape))
-                except Problem as problem:
-                    raise effect.at.error(problem) from None
-        backward = Backward(self, effects, path)
-        if not tracked:
-            return [(path, old, backward.forward(old), False)]
-        new = cut(old, backward.forward if changes else None, backward)
-        if not self.is_traceable and any(effect.needs_value for effect in effects):
-            backward.keep(new)
-        if not changes:
-            link(self.aliases, old, new, effects[0].at.label)
-        return [(path, old, new, not changes)]
-
-    _uncompiled_swap = never_compiled(_swap)
+def on_calls(live: LiveRule[GradientRule], wiring: Wiring) -> None:
+    for site in live.sites:
+        wiring.place(site, Stage.INPUT_RULES if site.planned.side == "input" else Stage.OUTPUT_RULES, _wrapper)
 
 
-class InputRules(Rules):
-    def _around(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        swaps = self.swaps([picked_inputs(one.at, args, kwargs, one.at.planned.picks) for one in self.effects])
-        return call_with(self.aliases, call, args, kwargs, swaps) if swaps else call(args, kwargs)
+def _wrapper(sites: list[LiveSite[GradientRule]]) -> Wrapper:
+    first = sites[0]
+    general, shortcut = (InputRules, _ScaledInput) if first.planned.side == "input" else (OutputRules, _ScaledOutput)
+    has_shortcut = len(sites) == 1 and first.rule.is_plain_factor and not first.planned.picks
+    return shortcut(general(sites)).run if has_shortcut else general(sites)
 
 
-class OutputRules(Rules):
-    def _around(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        passed = passed_containers(args, kwargs)
-        return self.on_output(call(args, kwargs), passed)
+class _Scaled:
+    """What the two shortcuts share."""
 
-    def on_output(self, output: Any, passed: Passed) -> Any:
-        swaps = self.swaps([picked_outputs(one.at, output) for one in self.effects])
-        return output_with(output, [(path, new) for path, _, new, _ in swaps], passed)
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper, self._aliases, self._site = wrapper, wrapper.aliases, wrapper.sites[0]
+        self._clock, self._numbers = self._site.context.clock, self._site.live.numbers
+
+    def _backward(self, grad: Tensor) -> Tensor:
+        if is_dynamo_compiling() or self._clock.measuring or not (factor := self._numbers["factor"]):
+            return Backward(self._wrapper, self._wrapper.effects, ())(grad)
+        self._aliases.check()
+        return grad.mul(as_float32(factor) if grad.dtype is float32 else factor)
+
+
+class _ScaledInput(_Scaled):
+    """The shortcut for `InputRules`."""
+
+    def run(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        old = args[0] if records_plainly() and len(args) == 1 and not kwargs else None
+        if type(old) is not Tensor or not old.requires_grad or self._site.progress is not _ACTED:
+            return self._wrapper(call, args, kwargs)
+        new = eager_cut(old, self._backward)
+        self._aliases.link(old, new, self._site.label)
+        history, since = new.grad_fn, next_sequence_number()
+        output = call((new,), kwargs)
+        return output if new.grad_fn is history else written_back(self._aliases, old, new, output, since)
+
+
+class _ScaledOutput(_Scaled):
+    """The shortcut for `OutputRules`."""
+
+    def run(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        x = args[0] if records_plainly() and len(args) == 1 and not kwargs else None
+        if type(x) is not Tensor or self._site.progress is not _ACTED:
+            return self._wrapper(call, args, kwargs)
+        output = call(args, kwargs)
+        if type(output) is not Tensor or not output.requires_grad:
+            return self._wrapper.on_output(output, [])
+        new = eager_cut(output, self._backward)
+        base: Tensor | None = base_of(output)
+        if id(base) not in self._aliases.members:
+            # Usually these are the last references, and then there is nothing to watch.
+            survivor = weakref.ref(base)
+            del output, base
+            base = survivor()
+        if base is not None:
+            self._aliases.link(base, new, self._site.label)
+        return new

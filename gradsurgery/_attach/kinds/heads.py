@@ -1,4 +1,4 @@
-"""The wrappers of `combine`: the shared tensor gets a branch for each head, and their gradients meet in one node."""
+"""Installs `combine`: the shared tensor gets a branch for each head, and their gradients meet in one node."""
 
 import functools
 import itertools
@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsurgery._attach.live import LiveRule, LiveSite, Progress
+from gradsurgery._attach.live import AnySite, LiveRule, Progress
 from gradsurgery._attach.taps.passing import Passed, Swap, call_with, output_with, passed_containers
 from gradsurgery._attach.taps.picking import picked_inputs, picked_outputs
 from gradsurgery._attach.taps.tap import Call
+from gradsurgery._attach.taps.wiring import Stage, Wiring
 from gradsurgery._autograd.cut import Fan, share_attributes
 from gradsurgery._calls.arguments import Args, Kwargs
 from gradsurgery._errors import Problem
@@ -28,47 +29,58 @@ from gradsurgery._torch.tensors import widened
 from gradsurgery._torch.versions import version
 
 
+def on_calls(live: LiveRule[Combine], wiring: Wiring) -> None:
+    heads = Heads(live)
+    for site in live.sites:
+        wiring.place_wrapper(site, Stage.TRUNK, functools.partial(heads.trunk_wrapper, site))
+    for position, site in enumerate(live.partners):
+        wiring.place_wrapper(site, Stage.HEAD, functools.partial(heads.head_wrapper, position))
+
+
 @dataclass(frozen=True)
 class _Shared:
+    """A tensor that the trunk returned, with its branch for each head."""
+
     tensor: weakref.ref[Tensor]
     version: int
     branches: tuple[Tensor, ...]  # Empty where the tensor needs no gradient.
 
 
 class Heads:
-    def __init__(self, live: LiveRule) -> None:
-        assert isinstance(live.rule, Combine)
+    """The wrappers of one rule, on its trunk and on its heads."""
+
+    def __init__(self, live: LiveRule[Combine]) -> None:
         self._live, self._context = live, live.context
-        self._names = [at.planned.name for at in live.partners]
+        self._names = [site.planned.name for site in live.partners]
         self._merge = live.rule.merger(self._names)
         self._shared: dict[int, _Shared] = {}
 
-    def trunk_wrapper(self, at: LiveSite, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    def trunk_wrapper(self, site: AnySite, call: Call, args: Args, kwargs: Kwargs) -> Any:
         passed = passed_containers(args, kwargs)
-        return self._fan_out(at, call(args, kwargs), passed)
+        return self._fan_out(site, call(args, kwargs), passed)
 
     def head_wrapper(self, position: int, call: Call, args: Args, kwargs: Kwargs) -> Any:
         swaps = self._branches_for(position, args, kwargs) if torch.is_grad_enabled() else []
         return call_with(self._context.aliases, call, args, kwargs, swaps) if swaps else call(args, kwargs)
 
     @never_compiled
-    def _fan_out(self, at: LiveSite, output: Any, passed: Passed) -> Any:
+    def _fan_out(self, site: AnySite, output: Any, passed: Passed) -> Any:
         if torch.is_inference_mode_enabled():
             return output
         made: dict[int, Tensor] = {}
         changes = []
-        for path, old in picked_outputs(at, output):
-            at.reach(Progress.CALLED)
+        for path, old in picked_outputs(site, output):
+            site.reach(Progress.CALLED)
             if not (old.requires_grad and torch.is_grad_enabled()):
                 self._remember(old, ())
                 continue
             if id(old) not in made:
-                at.reach(Progress.READY)
-                meet = functools.partial(self._meet, at, ":".join([at.planned.name, *map(str, path)]), set())
+                site.reach(Progress.READY)
+                meet = functools.partial(self._meet, site, ":".join([site.planned.name, *map(str, path)]), set())
                 new, *branches = Fan.apply(old, len(self._names) + 1, meet)
-                for one in (new, *branches):
-                    share_attributes(old, one)
-                    self._context.aliases.link(old, one, at.label)
+                for alias in (new, *branches):
+                    share_attributes(old, alias)
+                    self._context.aliases.link(old, alias, site.label)
                 self._remember(new, tuple(branches))
                 made[id(old)] = new
             changes.append((path, made[id(old)]))
@@ -82,18 +94,20 @@ class Heads:
 
     @never_compiled
     def _branches_for(self, position: int, args: Args, kwargs: Kwargs) -> list[Swap]:
-        at = self._live.partners[position]
-        found = [(path, tensor, self._shared.get(id(tensor))) for path, tensor in picked_inputs(at, args, kwargs, None)]
+        site = self._live.partners[position]
+        found = [
+            (path, tensor, self._shared.get(id(tensor))) for path, tensor in picked_inputs(site, args, kwargs, None)
+        ]
         swaps: list[Swap] = [
             (path, tensor, shared.branches[position], True)
             for path, tensor, shared in found
             if shared is not None and shared.branches and shared.version == version(tensor)
         ]
-        at.reach(Progress.READY if swaps else Progress.CALLED)
+        site.reach(Progress.READY if swaps else Progress.CALLED)
         is_frozen = any(shared is not None and not tensor.requires_grad for _, tensor, shared in found)
         is_recomputing = backward_id() != NO_BACKWARD and is_checkpoint_hook(innermost_hooks())
         if not (swaps or is_frozen or is_recomputing):
-            raise at.error(
+            raise site.error(
                 f"this head does not receive the very tensor that is {self._live.sites[0].planned}. Something lies "
                 "between them, such as a reshape, an in-place op (also in an earlier head), a reentrant checkpoint or "
                 "another rule. Put `output` on the last module that the heads share, or name as heads the modules "
@@ -102,17 +116,17 @@ class Heads:
         return swaps
 
     def _meet(
-        self, at: LiveSite, site: str, met: set[int], rest: Tensor | None, *heads: Tensor | None
+        self, site: AnySite, name: str, met: set[int], rest: Tensor | None, *heads: Tensor | None
     ) -> Tensor | None:
-        """`rest` comes from the tensor's other users. `met` holds the heads of earlier passes through this graph."""
+        """The shared tensor's gradient. `rest` comes from its other users; `met` holds the heads of earlier passes."""
         self._context.aliases.check()
         present = {position: grad for position, grad in enumerate(heads) if grad is not None}
         if not present:
             return rest
-        for place in (at, *(self._live.partners[position] for position in present)):
+        for place in (site, *(self._live.partners[position] for position in present)):
             place.reach(Progress.ACTED)
         if met and met.isdisjoint(present):
-            at.warn(
+            site.warn(
                 "passes",
                 "the heads' gradients came in separate backward passes, so they never met. "
                 "Add up the losses, and call `backward()` once.",
@@ -120,16 +134,18 @@ class Heads:
         met.update(present)
         like = next(iter(present.values()))
         with torch.autocast(like.device.type, enabled=False):
-            merged = self._merged(at, site, like, heads, rest) if self._merge or self._context.measuring else None
+            merged = (
+                self._merged(site, name, like, heads, rest) if self._merge or self._context.clock.measuring else None
+            )
         # The last head first, as autograd adds them.
         parts = [*reversed(present.values())] if merged is None else [merged]
         return functools.reduce(torch.add, parts if rest is None else [rest, *parts])
 
     def _merged(
-        self, at: LiveSite, site: str, like: Tensor, heads: Sequence[Tensor | None], rest: Tensor | None
+        self, site: AnySite, name: str, like: Tensor, heads: Sequence[Tensor | None], rest: Tensor | None
     ) -> Tensor | None:
-        """None where the rule only measures, which must not change the sum by as much as a rounding."""
-        scale, measuring = at.loss_scale(), self._context.measuring
+        """The aggregator's result. None where the rule only measures, which must not even round the sum."""
+        scale, measuring = site.loss_scale(), self._context.clock.measuring
         rows = torch.stack([torch.zeros_like(like) if grad is None else grad for grad in heads])
         matrix = unscaled(widened(rows.reshape(len(heads), like.numel())), scale)
         if measuring:
@@ -139,9 +155,9 @@ class Heads:
             return None
         finite = None if scale is None else matrix.isfinite().all(0)
         try:
-            merged = self._merge(matrix, site, self._live)
+            merged = self._merge(matrix, name, self._live)
         except Problem as problem:
-            raise at.error(problem) from problem.__cause__
+            raise site.error(problem) from problem.__cause__
         if measuring:
             self._measure(("after",), merged.detach(), rest, scale)
         if scale is not None and finite is not None:  # An overflow must reach the scaler.
@@ -159,6 +175,6 @@ class Heads:
         products = matrix @ matrix.T
         for row, name in enumerate(self._names):
             self._live.report(f"norm/{name}", products[row, row].sqrt())
-        for (row, one), (column, other) in itertools.combinations(enumerate(self._names), 2):
+        for (row, head), (column, other) in itertools.combinations(enumerate(self._names), 2):
             parts = [products[row, column], products[row, row], products[column, column]]
-            self._live.report(f"cosine/{one}/{other}", torch.stack(parts))
+            self._live.report(f"cosine/{head}/{other}", torch.stack(parts))

@@ -1,4 +1,4 @@
-"""The wrappers of `replace_saved`."""
+"""Installs `replace_saved`: has the hooks of `_autograd/saved/` on during its sites' calls."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,15 +6,19 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from gradsurgery._attach.live import LiveSite, Progress
+from gradsurgery._attach.context import Context
+from gradsurgery._attach.live import AnySite, LiveRule, Progress
 from gradsurgery._attach.taps.picking import picked_inputs, picked_outputs
-from gradsurgery._attach.taps.tap import Call
+from gradsurgery._attach.taps.tap import Call, Wrapper
+from gradsurgery._attach.taps.wiring import Follower, Stage, Wiring
 from gradsurgery._autograd.saved.codecs import Codec
 from gradsurgery._autograd.saved.records import Share
 from gradsurgery._autograd.saved.saver import Saver
 from gradsurgery._calls import containers
 from gradsurgery._calls.arguments import Args, Kwargs
 from gradsurgery._measure.gauges import Total
+from gradsurgery._plan.structure import called_below
+from gradsurgery._rules.replace_saved import ReplaceSaved
 from gradsurgery._torch.backward import NO_BACKWARD, backward_id
 from gradsurgery._torch.checkpoints import is_checkpoint_hook, open_regions
 from gradsurgery._torch.compiler import eagerly, never_compiled
@@ -26,6 +30,45 @@ _INSIDE_CHECKPOINT = (
 )
 
 
+def on_calls(live: LiveRule[ReplaceSaved], wiring: Wiring) -> None:
+    hooks = wiring.follower(SharedHooks, lambda: SharedHooks(wiring.context))
+    budget = Budget(live.built, hooks.saver)
+    for site in live.sites:
+        hooks.claimants[site] = SiteClaimant(site, budget)
+        wiring.place(site, Stage.SAVED, hooks.wrapper)
+    if live.rule.site == "output":  # Any module may save that output.
+        root = wiring.context.index.root
+        for entry in (root, *called_below(root)):
+            wiring.place_without_site(entry, Stage.SAVED, hooks.wrapper)
+
+
+class SharedHooks(Follower):
+    """The one `Saver` of all these rules, since only the innermost saved-tensor hooks apply."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self.saver = context, Saver(context.index.model)
+        self.claimants: dict[AnySite, SiteClaimant] = {}
+
+    def wrapper(self, sites: list[AnySite]) -> Wrapper:
+        return SavedScope(self.saver, [self.claimants[site] for site in sites])
+
+    def begin_step(self) -> None:
+        ranks = self._context.host.ranks
+        self.saver.restart(self._context.clock.step * ranks.size + ranks.rank)
+
+    def around_model(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        output = call(args, kwargs)
+        if not is_compiling() and torch.is_grad_enabled():
+            self.saver.leave_idle_tail()
+        return output
+
+    def before_backward(self, loss: torch.Tensor) -> None:
+        self.saver.finish([loss])
+
+    def end_batch(self) -> None:
+        self.saver.close()
+
+
 class Budget:
     """Judges once, as the first backward begins, whether a rule frees more than it adds."""
 
@@ -33,16 +76,16 @@ class Budget:
         self.codec, self._saver = codec, saver
         self._judged = False
 
-    def judge(self, at: LiveSite) -> None:
+    def judge(self, site: AnySite) -> None:
         if self._judged:
             return
         self._judged = True
-        shares = self._saver.shares_of(at.live.planned.order)
+        shares = self._saver.shares_of(site.live.planned.order)
         added = sum(share.bytes_added() for share, _ in shares)
         freed = sum(share.record.nbytes for share, is_gone in shares if is_gone)
         stuck = any(share.bytes_added() for share, is_gone in shares if not is_gone)
         if stuck and added > freed:
-            at.warn(
+            site.warn(
                 "adds memory",
                 f"it adds memory: it holds {added:,} bytes and frees {freed:,}, because the original stays alive. "
                 "Another op saves it too, or the model or the batch holds it. Use `output` on the module that "
@@ -51,17 +94,19 @@ class Budget:
 
 
 class SiteClaimant:
-    def __init__(self, at: LiveSite, budget: Budget) -> None:
-        self.at, self._budget = at, budget
-        self.label, self.codec, self.order = at.label, budget.codec, at.live.planned.order
-        self.warn = at.warn
+    """One site as the `Saver` sees it: its codec, and where to report."""
+
+    def __init__(self, site: AnySite, budget: Budget) -> None:
+        self.site, self._budget = site, budget
+        self.label, self.codec, self.order = site.label, budget.codec, site.live.planned.order
+        self.warn = site.warn
 
     def replaced(self) -> None:
-        self.at.reach(Progress.ACTED)
+        self.site.reach(Progress.ACTED)
 
     def account(self, share: Share) -> None:
-        live = self.at.live
-        self._budget.judge(self.at)
+        live = self.site.live
+        self._budget.judge(self.site)
         if live.measuring:
             for tag, size in (("bytes_before", share.bytes_handed()), ("bytes_after", share.bytes_held())):
                 gauge = live.gauges[tag]
@@ -79,7 +124,8 @@ class SavedScope:
     def __init__(self, saver: Saver, claimants: Sequence[SiteClaimant]) -> None:
         self._saver, self._claimants = saver, claimants
         self._modules, self._inputs, self._outputs = (
-            [one for one in claimants if one.at.planned.side == side] for side in ("module", "input", "output")
+            [claimant for claimant in claimants if claimant.site.planned.side == side]
+            for side in ("module", "input", "output")
         )
 
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
@@ -92,24 +138,24 @@ class SavedScope:
         if backward_id() != NO_BACKWARD:
             return call(args, kwargs)
         if _is_checkpointed():
-            for one in self._claimants:
-                one.warn("inside checkpoint", _INSIDE_CHECKPOINT)
-                one.at.reach(Progress.ACTED)  # No second warning that it never acted.
+            for claimant in self._claimants:
+                claimant.warn("inside checkpoint", _INSIDE_CHECKPOINT)
+                claimant.site.reach(Progress.ACTED)  # No second warning that it never acted.
             return call(args, kwargs)
         if not torch.is_grad_enabled():
             return call(args, kwargs)
-        for one in self._claimants:
-            one.at.reach(Progress.READY)
+        for claimant in self._claimants:
+            claimant.site.reach(Progress.READY)
         inputs = [
-            (tensor, one)
-            for one in self._inputs
-            for _, tensor in picked_inputs(one.at, args, kwargs, one.at.planned.picks)
+            (tensor, claimant)
+            for claimant in self._inputs
+            for _, tensor in picked_inputs(claimant.site, args, kwargs, claimant.site.planned.picks)
         ]
         with self._saver.scope(self._modules[0] if self._modules else None, inputs) as scope:
             output = eagerly(call, args, kwargs) if self._claimants else call(args, kwargs)
-            for one in self._outputs:
-                for _, tensor in picked_outputs(one.at, output):
-                    self._saver.mark_output(tensor, one)
+            for claimant in self._outputs:
+                for _, tensor in picked_outputs(claimant.site, output):
+                    self._saver.mark_output(tensor, claimant)
             if scope.is_outermost:
                 self._saver.finish([tensor for _, tensor in containers.tensors_in(output)])
         if self._outputs:

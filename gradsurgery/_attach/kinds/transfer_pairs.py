@@ -8,67 +8,73 @@ import torch
 from torch.compiler import is_compiling
 
 from gradsurgery._attach.checks.unreached import UnreachedParameters
-from gradsurgery._attach.kinds.transfers import ACROSS_REENTRANT, Grafter, Source
+from gradsurgery._attach.kinds.grafting import ACROSS_REENTRANT, Grafter, Source
 from gradsurgery._attach.live import LiveSite, Progress
 from gradsurgery._attach.taps.passing import call_with
 from gradsurgery._attach.taps.picking import picked_inputs, picked_outputs
 from gradsurgery._attach.taps.tap import Call
+from gradsurgery._attach.taps.wiring import Follower
 from gradsurgery._calls.arguments import Args, Kwargs
 from gradsurgery._calls.containers import Found
+from gradsurgery._rules.transfer import Transfer
 from gradsurgery._torch.backward import NO_BACKWARD, after_this_backward, backward_id
 from gradsurgery._torch.checkpoints import open_regions
 
 
-class PairTransfer(Grafter):
+class PairTransfer(Grafter, Follower):
     """Pairs each call of the target with the latest call of the source in that forward."""
 
-    def __init__(self, source: LiveSite, target: LiveSite, unreached: UnreachedParameters) -> None:
+    def __init__(self, source: LiveSite[Transfer], target: LiveSite[Transfer], unreached: UnreachedParameters) -> None:
         super().__init__(target, unreached)
         self._source = source
-        self.in_model_call = False
+        self._in_model_call = False
         # Two places, so that a new call of the model can drop its last source without first reading it.
         self._from_model_call: Source | None = None
         self._from_elsewhere: Source | None = None
 
-    def forget_last_model_call(self) -> None:
-        self._from_model_call = None
+    def around_model(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        self._from_model_call, self._in_model_call = None, True
+        try:
+            return call(args, kwargs)
+        finally:
+            self._in_model_call = False
 
-    def forget(self) -> None:
+    def end_batch(self) -> None:
         self._from_model_call = self._from_elsewhere = None
 
     def on_gradient(self) -> None:
         super().on_gradient()
         self._source.reach(Progress.ACTED)
-        after_this_backward(self.forget)
+        after_this_backward(self.end_batch)
 
     def source_wrapper(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        at = self._source
-        if at.planned.side == "input":
-            self._put(lambda: picked_inputs(at, args, kwargs, at.planned.picks))
+        site = self._source
+        if site.planned.side == "input":
+            self._put(lambda: picked_inputs(site, args, kwargs, site.planned.picks))
             return call(args, kwargs)
         output = call(args, kwargs)
-        self._put(lambda: picked_outputs(at, output))
+        self._put(lambda: picked_outputs(site, output))
         return output
 
     def target_wrapper(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        at = self.at
+        site = self.site
         if not torch.is_grad_enabled():
             return call(args, kwargs)
-        if at.planned.side == "input":
-            swaps = self.swaps(self._take(), picked_inputs(at, args, kwargs, at.planned.picks))
+        if site.planned.side == "input":
+            swaps = self.swaps(self._take(), picked_inputs(site, args, kwargs, site.planned.picks))
             return call_with(self.aliases, call, args, kwargs, swaps) if swaps else call(args, kwargs)
         return self.grafted(self._take, call, args, kwargs)
 
     def _put(self, find: Callable[[], Found]) -> None:
         source = Source(None)
         if torch.is_grad_enabled():
-            at = self._source
-            at.reach(Progress.READY)
-            source = self.capture(at, find())
+            site = self._source
+            site.reach(Progress.READY)
+            source = self.capture(site, find())
             if not is_compiling():
                 regions = tuple(id(region.owner) for region in open_regions())
                 source = Source(source.tensor, source.version, backward_id(), regions)
-        self._from_model_call, self._from_elsewhere = (source, None) if self.in_model_call else (None, source)
+        self._from_model_call, self._from_elsewhere = (source, None) if self._in_model_call else (None, source)
 
     def _take(self) -> Source:
         source = self._from_model_call if self._from_model_call is not None else self._from_elsewhere
@@ -76,8 +82,8 @@ class PairTransfer(Grafter):
             source = None
         if source is None:
             if not is_compiling() and backward_id() != NO_BACKWARD:
-                raise self.at.error(ACROSS_REENTRANT)
-            raise self.at.error(
+                raise self.site.error(ACROSS_REENTRANT)
+            raise self.site.error(
                 f"the target ran, but its source, {self._source.planned}, has not run before it in this forward. "
                 "Name a source that is computed first."
             )

@@ -1,126 +1,36 @@
-"""`transfer`: captures a source, and grafts the target onto it."""
+"""Installs `transfer`: from a call's input to its output, or between two calls."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import weakref
+from typing import Any, TypeGuard
 
 import torch
-from torch import Tensor
-from torch.compiler import is_compiling
+from torch import Tensor, strided
+from torch.compiler import is_dynamo_compiling
 
-from gradsurgery._attach.checks.unreached import UnreachedParameters
-from gradsurgery._attach.live import LiveSite, Progress
-from gradsurgery._attach.probes import Probe
-from gradsurgery._attach.taps.passing import Passed, Swap, link, output_with, passed_containers
-from gradsurgery._attach.taps.picking import picked_inputs, picked_outputs
+from gradsurgery._attach.kinds.grafting import Grafter, Source
+from gradsurgery._attach.kinds.transfer_pairs import PairTransfer
+from gradsurgery._attach.live import LiveRule, Progress
+from gradsurgery._attach.taps.picking import picked_inputs
 from gradsurgery._attach.taps.tap import Call
-from gradsurgery._autograd.cut import cut, graft, history_of, placeholder, share_attributes
+from gradsurgery._attach.taps.wiring import Stage, Wiring
+from gradsurgery._autograd.cut import eager_history, graft
 from gradsurgery._calls.arguments import Args, Kwargs
-from gradsurgery._calls.containers import Found
-from gradsurgery._errors import Problem
 from gradsurgery._rules.transfer import Transfer
-from gradsurgery._torch.backward import NO_BACKWARD
-from gradsurgery._torch.versions import version
-
-ACROSS_REENTRANT = (
-    "its source ran under `no_grad`, or source and target lie on two sides of a reentrant checkpoint, so there "
-    "is no graph to send the gradient along. Run the source with gradients, and pass `use_reentrant=False`."
-)
+from gradsurgery._torch.modes import records_plainly
+from gradsurgery._torch.versions import base_of, version
 
 
-class Source(NamedTuple):
-    tensor: Tensor | None  # None where it ran without gradients.
-    version: int = 0
-    backward: int = NO_BACKWARD  # The backward pass in which it was recomputed.
-    regions: tuple[int, ...] = ()
-
-
-class Grafter:
-    """What both forms of the rule share, for one target."""
-
-    def __init__(self, target: LiveSite, unreached: UnreachedParameters) -> None:
-        assert isinstance(target.live.rule, Transfer)
-        self.at, self.rule, self.unreached = target, target.live.rule, unreached
-        self.aliases = target.live.context.aliases
-        self.reads_source = self.rule.reads_source
-        self._before = Probe(target.live.context, target.live.norm("before"), self.on_gradient)
-        self.after = Probe(target.live.context, target.live.norm("after"))
-
-    def on_gradient(self) -> None:
-        self.at.reach(Progress.ACTED)
-        self.unreached.on_gradient(self.at)
-
-    def capture(self, at: LiveSite, found: Found) -> Source:
-        source = self._one(at, found, "source")
-        if not source.requires_grad:
-            return Source(placeholder(source))
-        if not self.reads_source:
-            return Source(history_of(source, self.after))
-        in_place = getattr(at.planned.module, "inplace", False) is True
-        held = cut(source.clone() if in_place else source, None, self.after)
-        return Source(held, 0 if is_compiling() else version(held))
-
-    def swaps(self, source: Source, found: Found) -> list[Swap]:
-        at, tensor = self.at, source.tensor
-        target = self._one(at, found, "target")
-        if tensor is None:
-            raise at.error(ACROSS_REENTRANT)
-        if tensor.shape != target.shape:
-            raise at.error(
-                f"the source has shape {tuple(tensor.shape)} and the target {tuple(target.shape)}, but the shapes "
-                "must be equal. Choose other tensors with `source`, `target` and `pick`."
-            )
-        at.reach(Progress.CALLED)
-        if not tensor.requires_grad and not target.requires_grad:
-            return []
-        if not is_compiling():
-            self.unreached.examine(at, target)
-        # Autograd would not record an op whose only input was made in inference mode.
-        value = target.clone() if not is_compiling() and target.is_inference() else target
-        if tensor.requires_grad:
-            at.reach(Progress.READY)
-            new = graft(self._path(source, tensor, value), value.detach(), self.on_backward)
-        else:
-            at.reach(Progress.ACTED)
-            new = target.detach().clone() if is_compiling() else target.detach()
-        share_attributes(target, new)
-        link(self.aliases, value, new, at.label)
-        return [(path, target, new, True) for path, other in found if other is target]
-
-    def grafted(self, source: Callable[[], Source], call: Call, args: Args, kwargs: Kwargs) -> Any:
-        """The call's output with the target grafted. The source may be computed during the call."""
-        passed = passed_containers(args, kwargs)
-        output = call(args, kwargs)
-        return self.onto(source(), output, passed)
-
-    def onto(self, source: Source, output: Any, passed: Passed) -> Any:
-        swaps = self.swaps(source, picked_outputs(self.at, output))
-        return output_with(output, [(path, new) for path, _, new, _ in swaps], passed)
-
-    def on_backward(self, grad: Tensor) -> Tensor:
-        if not is_compiling():
-            self.aliases.check()
-        return self._before(grad)
-
-    def _path(self, source: Source, tensor: Tensor, target: Tensor) -> Tensor:
-        if self.reads_source and not is_compiling() and version(tensor) != source.version:
-            raise self.at.error(
-                "the source was changed in place before the target was made, and `through` needs its value. "
-                "Use the out-of-place form of that op."
-            )
-        try:
-            return self.rule.path(tensor, target)
-        except Problem as problem:
-            raise self.at.error(problem) from problem.__cause__
-
-    def _one(self, at: LiveSite, found: Found, role: str) -> Tensor:
-        if not found:
-            raise at.error(
-                f"there is no floating tensor to be the {role}; integer and bool tensors have no gradient. "
-                "Put the rule where the value is floating, or name another tensor with `pick`."
-            )
-        if at.planned.picks is not None and len(at.planned.picks) > 1:
-            raise at.error(f"`pick` names several tensors, but the {role} is one. Name one.")
-        return found[0][1]
+def on_calls(live: LiveRule[Transfer], wiring: Wiring) -> None:
+    for site in live.sites:
+        transfer = ModuleTransfer(site, wiring.unreached)
+        has_shortcut = not transfer.reads_source and site.planned.picks is None
+        wiring.place_wrapper(site, Stage.TRANSFER, transfer.shortcut if has_shortcut else transfer)
+    if live.partners:
+        source, target = live.partners
+        pair = wiring.follower(live, lambda: PairTransfer(source, target, wiring.unreached))
+        stage = Stage.SOURCE_INPUT if source.planned.side == "input" else Stage.SOURCE_OUTPUT
+        wiring.place_wrapper(source, stage, pair.source_wrapper)
+        wiring.place_wrapper(target, Stage.TARGET, pair.target_wrapper)
 
 
 class ModuleTransfer(Grafter):
@@ -129,5 +39,36 @@ class ModuleTransfer(Grafter):
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
         if not torch.is_grad_enabled():
             return call(args, kwargs)
-        source = self.capture(self.at, picked_inputs(self.at, args, kwargs, None))
+        source = self.capture(self.site, picked_inputs(self.site, args, kwargs, None))
         return self.grafted(lambda: source, call, args, kwargs)
+
+    def shortcut(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        """The same for an identity on one tensor, at a site that has acted before. Flat, since frames cost time."""
+        x = args[0] if records_plainly() and len(args) == 1 and not kwargs else None
+        if not _is_dense(x) or not x.requires_grad or self.site.progress is not Progress.ACTED:
+            return self(call, args, kwargs)
+        # Not a view op, though that is quicker: its backward would let two parameters share one `.grad`.
+        source, before = eager_history(x, self.after), version(x)
+        output = call(args, kwargs)
+        is_alike = _is_dense(output) and output.shape == source.shape and output.dtype is source.dtype
+        if not is_alike or output.device != source.device or id(base := base_of(output)) in self.aliases.members:
+            return self.onto(Source(source), output, [])
+        value, attributes, survivor = output.detach(), output.__dict__, weakref.ref(base)
+        del output, base
+        # Unless `x` was changed in place it still has that history, and one node will do.
+        new = graft(x, value, self._backward) if version(x) == before else graft(source, value, self.on_backward)
+        if attributes:
+            new.__dict__ = attributes
+        if (old := survivor()) is not None:
+            self.aliases.link(old, new, self.site.label)
+        return new
+
+    def _backward(self, grad: Tensor) -> Tensor:
+        if is_dynamo_compiling() or self.site.context.clock.measuring or self.unreached.is_pending:
+            return self.after(self.on_backward(grad))
+        self.aliases.check()
+        return grad
+
+
+def _is_dense(x: Any) -> TypeGuard[Tensor]:
+    return type(x) is Tensor and x.layout is strided and not (x.is_nested or x.is_inference())

@@ -13,6 +13,8 @@ from gradsurgery._torch.optimizers import is_inner_step, runs_step_hooks
 
 
 class Listener(Protocol):
+    """Who is told of these moments."""
+
     def on_gradients(self, optimizer: Optimizer, loss_scale: Tensor | None) -> None:
         """Backward is done. `loss_scale` is what the gradients are still multiplied by."""
 
@@ -34,10 +36,12 @@ def innermost(optimizer: Any) -> Optimizer:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """Read at each step, since groups can be added in mid-run."""
-    return list({id(one): one for group in optimizer.param_groups for one in group["params"]}.values())
+    return list({id(weight): weight for group in optimizer.param_groups for weight in group["params"]}.values())
 
 
 class OptimizerHooks:
+    """The hooks on one optimizer."""
+
     def __init__(self, optimizer: Optimizer, listener: Listener) -> None:
         self.optimizer, self._listener = optimizer, listener
         self.announced = False  # The listener has had these gradients.
@@ -48,7 +52,7 @@ class OptimizerHooks:
         ]
 
     def announce(self, loss_scale: Tensor | None) -> None:
-        """For a door that sees the gradients before `step` does, as Lightning's does before it clips."""
+        """For a host that sees the gradients before `step` does, as Lightning's does before it clips."""
         self.announced = True
         self._listener.on_gradients(self.optimizer, loss_scale)
 

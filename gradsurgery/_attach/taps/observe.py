@@ -24,13 +24,13 @@ Look = Callable[[Tensor], object]
 
 
 class Observe:
-    """Lies inside the output rules, so the gradient has passed them when it arrives."""
+    """Probes the gradient of a call's outputs. It lies inside the output rules, so the gradient has passed them."""
 
     def __init__(self, context: Context, probe: Probe, *, is_cut_next: bool) -> None:
         self._context, self._probe, self._is_cut_next = context, probe, is_cut_next
 
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        if not torch.is_grad_enabled() or not (is_compiling() or self._context.measuring):
+        if not torch.is_grad_enabled() or not (is_compiling() or self._context.clock.measuring):
             return call(args, kwargs)
         passed = passed_containers(args, kwargs)
         output = call(args, kwargs)

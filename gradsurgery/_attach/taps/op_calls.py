@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsurgery._attach.live import LiveSite
+from gradsurgery._attach.live import AnySite
 from gradsurgery._attach.taps.tap import Plain, Wrapper, chain
 from gradsurgery._calls.arguments import Args, Kwargs
-from gradsurgery._rules.replace_saved import ReplaceSaved
-from gradsurgery._rules.transfer import Transfer
 from gradsurgery._torch.ops import Spelling
 from gradsurgery._torch.versions import base_of, keeping_version
 
@@ -21,11 +19,11 @@ _SPELLING_KEYWORDS = ("inplace", "out", "_stacklevel")  # They say how an op is 
 class OpCall:
     """The wrappers of all rules that act on one call of an op."""
 
-    def __init__(self, wrappers: Sequence[Wrapper], sites: Sequence[LiveSite]) -> None:
+    def __init__(self, wrappers: Sequence[Wrapper], sites: Sequence[AnySite]) -> None:
         self._wrappers, self._site = wrappers, sites[0]
-        self._changes_values = any(at.live.rule.changes_values for at in sites)
-        self._changes_graph = any(not isinstance(at.live.rule, ReplaceSaved) for at in sites)
-        self._drops_graph = any(isinstance(at.live.rule, Transfer) and at in at.live.partners[1:] for at in sites)
+        self._changes_values = any(site.rule.changes_values for site in sites)
+        self._changes_graph = any(site.rule.changes_graph for site in sites)
+        self._drops_graph = any(site.rule.drops_graph and site in site.live.partners[1:] for site in sites)
 
     def __call__(self, function: Callable[..., Any], form: Spelling, args: Args, kwargs: Kwargs) -> Any:
         kwargs = dict(kwargs)
@@ -46,13 +44,13 @@ class OpCall:
         # The model may go on with its own name for the written tensor, so the rules' result must end up in that one.
         # The op writes elsewhere, and the rules get a copy of what is about to be overwritten, which they may save.
         written = (args[0],) if out is None else (out,) if isinstance(out, Tensor) else tuple(out)
-        copies = {id(one): one.clone() for one in written if any(one is arg for arg in args)}
+        copies = {id(tensor): tensor.clone() for tensor in written if any(tensor is arg for arg in args)}
         inputs = tuple(copies.get(id(arg), arg) for arg in order(args))
         if out is None:
             call = Plain(lambda first, *args, **kwargs: run(first.clone(), *args, **kwargs))
         else:
             call = Plain(run)
-            hidden["out"] = out.new_empty(0) if isinstance(out, Tensor) else tuple(one.new_empty(0) for one in out)
+            hidden["out"] = out.new_empty(0) if isinstance(out, Tensor) else tuple(part.new_empty(0) for part in out)
         result = chain(self._wrappers, call)(inputs, kwargs)
         results = result if isinstance(result, tuple) else (result,)
         if len(results) != len(written):

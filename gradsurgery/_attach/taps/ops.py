@@ -1,4 +1,8 @@
-"""`op`: each call of a torch function inside a module stands in for the module's call."""
+"""`op`: each call of a torch function inside a module stands in for the module's call.
+
+During the module's call a `TorchFunctionMode` sees every torch function, and runs the rules' wrappers around those
+that are asked for. The ops that the rules themselves call are hidden from it.
+"""
 
 import functools
 import operator
@@ -11,7 +15,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from gradsurgery._attach.live import LiveSite
+from gradsurgery._attach.live import AnySite
 from gradsurgery._attach.taps.op_calls import OpCall
 from gradsurgery._attach.taps.tap import Call, Wrapper
 from gradsurgery._calls.arguments import Args, Kwargs
@@ -24,7 +28,9 @@ from gradsurgery._torch.scripts import scripted_ops
 
 
 class _Cloak(threading.local):
-    is_on = False  # The running code is a rule's, so its ops are not the model's.
+    """Whether the running code is a rule's, so that its ops are not the model's."""
+
+    is_on = False
 
 
 _cloak = _Cloak()
@@ -44,14 +50,15 @@ def hide(call: Call, args: Args, kwargs: Kwargs) -> Any:
 
 
 def reveal(call: Call, args: Args, kwargs: Kwargs) -> Any:
-    """The innermost."""
+    """The innermost wrapper of those taps."""
     return _cloaked(False, call, args, kwargs)
 
 
 class Asked(Protocol):
     """What rules ask of one op in one module. The sum of two is what both ask."""
 
-    sites: list[LiveSite]
+    @property
+    def sites(self) -> list[AnySite]: ...
 
     def __add__(self, other: Any) -> Any: ...
 
@@ -79,12 +86,14 @@ class OpScopes:
 
 
 class _Scope:
+    """The wrapper that watches the ops inside one module's call."""
+
     def __init__(self, family: OpScopes, asked: Mapping[str, Asked]) -> None:
         self.family, self.asked = family, asked
-        sites = [at for one in asked.values() for at in one.sites]
-        self._changes_values = any(at.live.rule.changes_values for at in sites)
+        sites = [site for wanted in asked.values() for site in wanted.sites]
+        self._changes_values = any(site.rule.changes_values for site in sites)
         module = sites[0].planned.module
-        self._attentions = [one for one in module.modules() if isinstance(one, nn.MultiheadAttention)]
+        self._attentions = [inner for inner in module.modules() if isinstance(inner, nn.MultiheadAttention)]
         for op, script in scripted_ops(module).items():
             if op in asked:
                 self.report_unseen(op, f"inside the TorchScript function `{script}`", "Use the plain function.")
@@ -94,18 +103,18 @@ class _Scope:
 
     def _watch(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
         modes = function_modes()
-        outer = [one for one in modes if isinstance(one, _Watch) and one.scope.family is self.family]
-        if any(one.scope is self for one in outer) or self._would_only_disturb():
+        outer = [mode for mode in modes if isinstance(mode, _Watch) and mode.scope.family is self.family]
+        if any(watch.scope is self for watch in outer) or self._would_only_disturb():
             return call(args, kwargs)
-        acting = [one for one in outer if one.is_innermost]
+        acting = [watch for watch in outer if watch.is_innermost]
         try:
-            for one in acting:
-                one.is_innermost = False
+            for watch in acting:
+                watch.is_innermost = False
             with _Watch(self, outer):
                 return call(args, kwargs)
         finally:
-            for one in acting:
-                one.is_innermost = True
+            for watch in acting:
+                watch.is_innermost = True
 
     def _would_only_disturb(self) -> bool:
         """In evaluation any mode takes attention off its fused kernel, whose values differ slightly."""
@@ -118,8 +127,8 @@ class _Scope:
         return lambda *args: self(lambda args, kwargs: _cloaked(False, recompute, *args), args, {})
 
     def report_unseen(self, op: str, where: str, fix: str) -> None:
-        for at in self.asked[op].sites:
-            at.warn(where, f"it cannot reach the gradient of {op!r} {where}. {fix}")
+        for site in self.asked[op].sites:
+            site.warn(where, f"it cannot reach the gradient of {op!r} {where}. {fix}")
 
 
 class _Watch(TorchFunctionMode):

@@ -19,6 +19,7 @@ Passed = list[tuple[Any, dict[Any, Any]]]  # Each mutable container in a call's 
 
 
 def link(aliases: AliasWatch, old: Tensor, new: Tensor, label: str) -> None:
+    """Have the two names of one memory watched, in eager mode or while the compiler traces."""
     if is_compiling():
         traced_aliases.link(old, new, label)
     else:
@@ -50,7 +51,7 @@ def passed_containers(args: Args, kwargs: Kwargs) -> Passed:
     passed: Passed = []
     for value in (*args, *kwargs.values()):
         if type(value) is not Tensor:
-            passed += [(one, containers.contents(one)) for _, one in containers.mutables_in(value)]
+            passed += [(found, containers.contents(found)) for _, found in containers.mutables_in(value)]
     return passed
 
 
@@ -58,7 +59,7 @@ def output_with(output: Any, changes: Found, passed: Passed) -> Any:
     """The output with other tensors in it. A container that the call was given to write to stays the caller's own."""
     if not changes:
         return output
-    return replaced(output, changes, keep=[one for one, before in passed if _was_edited(one, before)])
+    return replaced(output, changes, keep=[given for given, before in passed if _was_edited(given, before)])
 
 
 def _was_edited(container: Any, before: dict[Any, Any]) -> bool:
@@ -67,6 +68,7 @@ def _was_edited(container: Any, before: dict[Any, Any]) -> bool:
 
 
 def written_back(aliases: AliasWatch, old: Tensor, new: Tensor, output: Any, since: int) -> Any:
+    """The output of a call that changed `new` in place, once the caller's `old` knows of the change."""
     aliases.write_back(old, new, [tensor for _, tensor in containers.tensors_in(output)], since)
     return old if output is new else output
 
@@ -76,7 +78,8 @@ def _pass_back_edits(edited: list[tuple[Any, Any]], pairs: list[tuple[Any, Any]]
     for original, copy in edited:
         items = containers.contents(copy).items()
         refill(original, {key: next((old for old, new in pairs if new is item), item) for key, item in items})
+    originals = {id(copy): original for original, copy in edited}
     returned = [
-        (path, original) for path, one in containers.mutables_in(output) for original, copy in edited if one is copy
+        (path, originals[id(found)]) for path, found in containers.mutables_in(output) if id(found) in originals
     ]
     return replaced(output, returned) if returned else output

@@ -9,41 +9,39 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from gradsurgery._attach.live import LiveSite
+from gradsurgery._attach.live import AnySite
 from gradsurgery._attach.taps import observe
 from gradsurgery._attach.taps.tap import Call, Wrapper
 from gradsurgery._autograd import traced_aliases
 from gradsurgery._calls.arguments import Args, Kwargs
 from gradsurgery._torch.compiler import break_graph, compile_only_inline
 
-_PACKAGES = tuple(
-    f"gradsurgery.{name}"
-    for name in ("_attach", "_autograd", "_calls", "_errors", "_measure", "_plan", "_rules", "_torch")
-)
+_PACKAGE = __name__.partition(".")[0]
+_prepared: set[str] = set()
 
 
-@functools.cache
 def prepare() -> None:
-    """A tap is traced whole into its caller's graph, or runs whole in eager mode.
+    """See to it that a tap is traced whole into its caller's graph, or runs whole in eager mode.
 
     At a graph break inside a module, the compiler would otherwise make graphs of the pieces of its tap. They
     would share code between all taps and so hit the limit on recompiles, and a cut would lose its watch.
     """
-    torch.compiler.allow_in_graph([traced_aliases.link, traced_aliases.write_back, observe.watch_in_graph])
-    for name, module in list(sys.modules.items()):
-        if name.startswith(_PACKAGES):
-            for member in vars(module).values():
-                for code in _code_in(member, name):
-                    compile_only_inline(code)
+    if not _prepared:
+        torch.compiler.allow_in_graph([traced_aliases.link, traced_aliases.write_back, observe.watch_in_graph])
+    for name in [name for name in list(sys.modules) if name.startswith(f"{_PACKAGE}._") and name not in _prepared]:
+        _prepared.add(name)
+        for member in list(vars(sys.modules[name]).values()):
+            for code in _code_in(member, name):
+                compile_only_inline(code)
 
 
-def graph_breaker(sites: Sequence[LiveSite]) -> list[Wrapper]:
+def graph_breaker(sites: Sequence[AnySite]) -> list[Wrapper]:
     """A wrapper that names the first rule which cannot be traced, if there is one. The compiler's words name none."""
-    apart = [at for at in sites if at.planned.op is not None or not at.live.rule.is_traceable]
+    apart = [site for site in sites if site.planned.op is not None or not site.rule.is_traceable]
     if not apart:
         return []
     reason = f"{apart[0].label}: this rule runs between compiled graphs. Compile without `fullgraph=True`."
-    return [functools.partial(_break_graph, reason, any(at.live.rule.changes_values for at in apart))]
+    return [functools.partial(_break_graph, reason, any(site.rule.changes_values for site in apart))]
 
 
 def _break_graph(reason: str, also_without_grad: bool, call: Call, args: Args, kwargs: Kwargs) -> Any:
@@ -53,6 +51,7 @@ def _break_graph(reason: str, also_without_grad: bool, call: Call, args: Args, k
 
 
 def _code_in(member: Any, module: str) -> Iterator[CodeType]:
+    """The code of a function or class that `module` defines, with all that is nested in it."""
     if isinstance(member, CodeType):
         yield member
         inner = list(member.co_consts)
@@ -70,5 +69,5 @@ def _code_in(member: Any, module: str) -> Iterator[CodeType]:
         inner = [member.__code__]
     else:
         inner = list(vars(member).values()) if isinstance(member, type) else []
-    for one in inner:
-        yield from _code_in(one, module)
+    for part in inner:
+        yield from _code_in(part, module)

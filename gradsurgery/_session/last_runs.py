@@ -13,8 +13,8 @@ import torch
 from gradsurgery._session.run_state import RunState
 
 
-class Past:
-    """Under `ddp_spawn` a copy of the callback does the work, so this comes back in a file."""
+class LastRuns:
+    """The states of the last fit and of the model's weights. A spawned process hands them back in a file."""
 
     def __init__(self) -> None:
         self.fit: RunState | None = None
@@ -27,14 +27,14 @@ class Past:
         if os.getpid() == self._owner:
             return
         # A later spawned fit starts at step 0, so it needs no states.
-        both = [one and dataclasses.replace(one, states={}).as_state() for one in (self.fit, self.weights)]
+        both = [run and dataclasses.replace(run, states={}).as_state() for run in (self.fit, self.weights)]
         self._path.touch(mode=0o600)
         torch.save(both, self._path)
 
-    def collect(self) -> "Past":
+    def collect(self) -> "LastRuns":
         if self._path.exists():
             both = torch.load(self._path, weights_only=True)
-            self.fit, self.weights = (one and RunState.from_state(one) for one in both)
+            self.fit, self.weights = (state and RunState.from_state(state) for state in both)
             _discard(self._path, self._owner)
         return self
 

@@ -1,0 +1,128 @@
+"""The mechanism of `transfer`.
+
+The source's history is captured when the source is made, so that later in-place ops do not reach it. The target is
+then grafted: it gets a new tensor with its own memory and that history.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from gradsurgery._attach.checks.unreached import UnreachedParameters
+from gradsurgery._attach.live import LiveSite, Progress
+from gradsurgery._attach.probes import Probe
+from gradsurgery._attach.taps.passing import Passed, Swap, link, output_with, passed_containers
+from gradsurgery._attach.taps.picking import picked_outputs
+from gradsurgery._attach.taps.tap import Call
+from gradsurgery._autograd.cut import cut, graft, history_of, placeholder, share_attributes
+from gradsurgery._calls.arguments import Args, Kwargs
+from gradsurgery._calls.containers import Found
+from gradsurgery._errors import Problem
+from gradsurgery._rules.transfer import Transfer
+from gradsurgery._torch.backward import NO_BACKWARD
+from gradsurgery._torch.versions import version
+
+ACROSS_REENTRANT = (
+    "its source ran under `no_grad`, or source and target lie on two sides of a reentrant checkpoint, so there "
+    "is no graph to send the gradient along. Run the source with gradients, and pass `use_reentrant=False`."
+)
+
+
+class Source(NamedTuple):
+    """The history that a target is grafted onto."""
+
+    tensor: Tensor | None  # None where it ran without gradients.
+    version: int = 0
+    backward: int = NO_BACKWARD  # The backward pass in which it was recomputed.
+    regions: tuple[int, ...] = ()
+
+
+class Grafter:
+    """What both forms of the rule share, for one target."""
+
+    def __init__(self, target: LiveSite[Transfer], unreached: UnreachedParameters) -> None:
+        self.site, self.rule, self.unreached = target, target.rule, unreached
+        self.aliases = target.context.aliases
+        self.reads_source = self.rule.reads_source
+        self._before = Probe(target.context, target.live.norm("before"), self.on_gradient)
+        self.after = Probe(target.context, target.live.norm("after"))
+
+    def on_gradient(self) -> None:
+        self.site.reach(Progress.ACTED)
+        self.unreached.on_gradient(self.site)
+
+    def capture(self, site: LiveSite[Transfer], found: Found) -> Source:
+        source = self._one(site, found, "source")
+        if not source.requires_grad:
+            return Source(placeholder(source))
+        if not self.reads_source:
+            return Source(history_of(source, self.after))
+        in_place = getattr(site.planned.module, "inplace", False) is True
+        held = cut(source.clone() if in_place else source, None, self.after)
+        return Source(held, 0 if is_compiling() else version(held))
+
+    def swaps(self, source: Source, found: Found) -> list[Swap]:
+        """The grafted tensor for each place where the target stands among `found`."""
+        site, tensor = self.site, source.tensor
+        target = self._one(site, found, "target")
+        if tensor is None:
+            raise site.error(ACROSS_REENTRANT)
+        if tensor.shape != target.shape:
+            raise site.error(
+                f"the source has shape {tuple(tensor.shape)} and the target {tuple(target.shape)}, but the shapes "
+                "must be equal. Choose other tensors with `source`, `target` and `pick`."
+            )
+        site.reach(Progress.CALLED)
+        if not tensor.requires_grad and not target.requires_grad:
+            return []
+        if not is_compiling():
+            self.unreached.examine(site, target)
+        # Autograd would not record an op whose only input was made in inference mode.
+        value = target.clone() if not is_compiling() and target.is_inference() else target
+        if tensor.requires_grad:
+            site.reach(Progress.READY)
+            new = graft(self._path(source, tensor, value), value.detach(), self.on_backward)
+        else:
+            site.reach(Progress.ACTED)
+            new = target.detach().clone() if is_compiling() else target.detach()
+        share_attributes(target, new)
+        link(self.aliases, value, new, site.label)
+        return [(path, target, new, True) for path, other in found if other is target]
+
+    def grafted(self, source: Callable[[], Source], call: Call, args: Args, kwargs: Kwargs) -> Any:
+        """The call's output with the target grafted. The source may be computed during the call."""
+        passed = passed_containers(args, kwargs)
+        output = call(args, kwargs)
+        return self.onto(source(), output, passed)
+
+    def onto(self, source: Source, output: Any, passed: Passed) -> Any:
+        swaps = self.swaps(source, picked_outputs(self.site, output))
+        return output_with(output, [(path, new) for path, _, new, _ in swaps], passed)
+
+    def on_backward(self, grad: Tensor) -> Tensor:
+        if not is_compiling():
+            self.aliases.check()
+        return self._before(grad)
+
+    def _path(self, source: Source, tensor: Tensor, target: Tensor) -> Tensor:
+        if self.reads_source and not is_compiling() and version(tensor) != source.version:
+            raise self.site.error(
+                "the source was changed in place before the target was made, and `through` needs its value. "
+                "Use the out-of-place form of that op."
+            )
+        try:
+            return self.rule.path(tensor, target)
+        except Problem as problem:
+            raise self.site.error(problem) from problem.__cause__
+
+    def _one(self, site: LiveSite[Transfer], found: Found, role: str) -> Tensor:
+        if not found:
+            raise site.error(
+                f"there is no floating tensor to be the {role}; integer and bool tensors have no gradient. "
+                "Put the rule where the value is floating, or name another tensor with `pick`."
+            )
+        if site.planned.picks is not None and len(site.planned.picks) > 1:
+            raise site.error(f"`pick` names several tensors, but the {role} is one. Name one.")
+        return found[0][1]
