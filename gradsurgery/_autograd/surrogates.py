@@ -13,59 +13,33 @@ from gradsurgery._autograd.cut import placeholder
 from gradsurgery._errors import Problem
 from gradsurgery._torch.tensors import widened
 
+sigmoid, tanh, silu, gelu = torch.sigmoid, torch.tanh, F.silu, F.gelu  # Their own derivatives serve.
+
 
 class _Slope(Function):
-    """Saves x and computes nothing until backward. Its value is a placeholder without memory."""
+    """A function that is only its backward, `derive(grad, x)`. Its value is a placeholder without memory."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, derive: Callable[..., Tensor], *args: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, derive: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.derive, ctx.args = derive, args
+        ctx.derive = derive
         return placeholder(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.derive(grad, *ctx.saved_tensors, *ctx.args), None, *[None for _ in ctx.args]
-
-
-def _clip(grad: Tensor, x: Tensor, low: float, high: float) -> Tensor:
-    return torch.where((x >= low) & (x <= high), grad, 0)
-
-
-def _fast_sigmoid(grad: Tensor, x: Tensor, slope: float) -> Tensor:
-    return grad / (1 + slope * widened(x).abs()) ** 2
-
-
-def _atan(grad: Tensor, x: Tensor, alpha: float) -> Tensor:
-    return grad * (alpha / 2) / (1 + (math.pi * alpha / 2 * widened(x)) ** 2)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.derive(grad, *ctx.saved_tensors), None
 
 
 def clip(x: Tensor, min: float = -1.0, max: float = 1.0) -> Tensor:
-    return _Slope.apply(x, _clip, min, max)
+    return _Slope.apply(x, lambda grad, x: torch.where((x >= min) & (x <= max), grad, 0))
 
 
 def fast_sigmoid(x: Tensor, slope: float = 25.0) -> Tensor:
-    return _Slope.apply(x, _fast_sigmoid, slope)
+    return _Slope.apply(x, lambda grad, x: grad / (1 + slope * widened(x).abs()) ** 2)
 
 
 def atan(x: Tensor, alpha: float = 2.0) -> Tensor:
-    return _Slope.apply(x, _atan, alpha)
-
-
-def sigmoid(x: Tensor) -> Tensor:
-    return x.sigmoid()
-
-
-def tanh(x: Tensor) -> Tensor:
-    return x.tanh()
-
-
-def silu(x: Tensor) -> Tensor:
-    return F.silu(x)
-
-
-def gelu(x: Tensor) -> Tensor:
-    return F.gelu(x)
+    return _Slope.apply(x, lambda grad, x: grad * (alpha / 2) / (1 + (math.pi * alpha / 2 * widened(x)) ** 2))
 
 
 def rotation(source: Tensor, target: Tensor, dim: int | None = None) -> Tensor:

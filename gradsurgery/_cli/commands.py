@@ -33,22 +33,23 @@ def names(options: Namespace) -> str:
         document = Document("gradsurgery")
         entries = Selector(index, document, []).named(options.pattern, (), parameters=True)
         document.raise_problems()
-    rows = [(one.name, *_about(one, index)) for one in sorted(entries, key=lambda entry: entry.position)]
+    rows = [(entry.name, *_kind_and_notes(entry, index)) for entry in sorted(entries, key=lambda entry: entry.position)]
     first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
     return "\n".join(f"{name:{first}}  {kind:{second}}  {notes}".rstrip() for name, kind, notes in rows)
 
 
-def _about(entry: Entry, index: ModelIndex) -> tuple[str, str]:
-    thing, first = entry.member, index.names_of[id(entry.member)][0]
+def _kind_and_notes(entry: Entry, index: ModelIndex) -> tuple[str, str]:
+    member, first = entry.member, index.names_of[id(entry.member)][0]
     if entry.is_module:
-        size = sum(one.member.numel() for one in parameters_below([entry]) if not nn.parameter.is_lazy(one.member))
+        parameters = (below.member for below in parameters_below([entry]))
+        size = sum(parameter.numel() for parameter in parameters if not nn.parameter.is_lazy(parameter))
         notes = [f"{size:,} parameter{'' if size == 1 else 's'}"] if size else []
-        notes += [] if is_callable(thing) else ["no forward"]
+        notes += [] if is_callable(member) else ["no forward"]
     else:
-        notes = ["lazy" if nn.parameter.is_lazy(thing) else str(tuple(thing.shape))]
-        notes += [] if thing.requires_grad else ["frozen"]
+        notes = ["lazy" if nn.parameter.is_lazy(member) else str(tuple(member.shape))]
+        notes += [] if member.requires_grad else ["frozen"]
     notes += [] if first is entry else [f"same as {first.name}"]
-    return type(thing).__name__ if entry.is_module else "parameter", ", ".join(notes)
+    return type(member).__name__ if entry.is_module else "parameter", ", ".join(notes)
 
 
 def init(options: Namespace) -> str:

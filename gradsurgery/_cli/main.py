@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from gradsurgery._errors import RuleError
 
 _MODEL = "a model class or factory that needs no arguments, as package.module:name; the current folder is searched"
+_ALLOW = "a package from which the rules may import; repeat it for several"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -69,14 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     check = command("check", "validate a rule file; with a model, print the plan")
     check.add_argument("rules", metavar="RULES", help="the path of the rule file")
     check.add_argument("--model", metavar="M", help=_MODEL)
-    check.add_argument(
-        "--allow-import",
-        metavar="PACKAGE",
-        action="append",
-        default=[],
-        type=_package,
-        help="a package from which the rules may import; repeat it for several",
-    )
+    check.add_argument("--allow-import", metavar="PACKAGE", action="append", default=[], type=_package, help=_ALLOW)
     names = command("names", "list a model's modules and parameters, with types and shapes")
     names.add_argument("--model", metavar="M", required=True, help=_MODEL)
     names.add_argument("pattern", metavar="PATTERN", nargs="?", help="list only what this matches; put it in quotes")

@@ -39,7 +39,7 @@ def _imported(name: str) -> Any:
         raise NoModel(f"importing {module!r} raised {_described(error)}") from error
     for attribute in attributes.split("."):
         if not hasattr(found, attribute):
-            known = [one for one in dir(found) if not one.startswith("_")]
+            known = [key for key in dir(found) if not key.startswith("_")]
             hint = suggest(attribute, known, otherwise="Name a class or a function at its top level.")
             raise NoModel(f"{module!r} has no {attributes!r}. {hint}")
         found = getattr(found, attribute)

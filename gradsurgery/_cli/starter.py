@@ -8,6 +8,32 @@ from gradsurgery._plan.patterns import pattern_for
 from gradsurgery._plan.structure import first_level_with_several, outermost_called
 
 _MOST_LISTED = 20
+_ON_CALLS = """\
+  # Multiply the gradient that flows back through a module. A negative factor reverses it.
+  damp_gradient:
+    enabled: false
+    kind: scale
+    input: {last}
+    factor: 0.5
+  # Hold the activations that a module saves for backward in 8 bits.
+  save_memory:
+    enabled: false
+    kind: replace_saved
+    module: {first}
+    with: int8"""
+_ON_PARAMETERS = """\
+  # Limit the joint gradient norm of a module's parameters.
+  clip_part:
+    enabled: false
+    kind: clip
+    parameter: {last}
+    norm: 1.0
+  # Hold parameters as they are until a step, or a share of the run like 10%.
+  freeze_at_first:
+    enabled: false
+    kind: freeze
+    parameter: {first}
+    until_step: 100"""
 
 
 def starter(index: ModelIndex, model: str) -> str:
@@ -22,8 +48,10 @@ def starter(index: ModelIndex, model: str) -> str:
         *([f"#   and {len(parts) - _MOST_LISTED} more"] if len(parts) > _MOST_LISTED else []),
         "version: 1",
     ]
-    called = [one for part in parts for one in outermost_called(part)] or outermost_called(index.root)
-    rules = (_on_calls(called) if called else []) + (_on_parameters(parts) if index.parameters else [])
+    called = [entry for part in parts for entry in outermost_called(part)] or outermost_called(index.root)
+    rules = [_ON_CALLS.format(first=_quoted(called[0]), last=_quoted(called[-1]))] if called else []
+    if index.parameters:
+        rules.append(_ON_PARAMETERS.format(first=_quoted(parts[0]), last=_quoted(parts[-1])))
     lines += ["", "rules:" if rules else "rules: {}", *rules]
     lines += ["", "log:"]
     if index.parameters:
@@ -32,49 +60,6 @@ def starter(index: ModelIndex, model: str) -> str:
     if called:
         lines += ["  # The gradient's norm at these modules' outputs.", f"  # activations: {_quoted(called[0])}"]
     return "\n".join(lines)
-
-
-def _on_calls(called: list[Entry]) -> list[str]:
-    first, last = _quoted(called[0]), _quoted(called[-1])
-    return [
-        *_rule(
-            "damp_gradient",
-            "Multiply the gradient that flows back through a module. A negative factor reverses it.",
-            kind="scale",
-            input=last,
-            factor="0.5",
-        ),
-        *_rule(
-            "save_memory",
-            "Hold the activations that a module saves for backward in 8 bits.",
-            kind="replace_saved",
-            module=first,
-            **{"with": "int8"},
-        ),
-    ]
-
-
-def _on_parameters(parts: list[Entry]) -> list[str]:
-    return [
-        *_rule(
-            "clip_part",
-            "Limit the joint gradient norm of a module's parameters.",
-            kind="clip",
-            parameter=_quoted(parts[-1]),
-            norm="1.0",
-        ),
-        *_rule(
-            "freeze_at_first",
-            "Hold parameters as they are until a step, or a share of the run like 10%.",
-            kind="freeze",
-            parameter=_quoted(parts[0]),
-            until_step="100",
-        ),
-    ]
-
-
-def _rule(name: str, comment: str, **keys: str) -> list[str]:
-    return [f"  # {comment}", f"  {name}:", "    enabled: false", *(f"    {key}: {keys[key]}" for key in keys)]
 
 
 def _quoted(entry: Entry) -> str:

@@ -15,19 +15,21 @@ _FIRST_DUE, _GROWTH, _LONGEST_GAP_SECONDS = 8, 4, 3600
 
 
 class Flow:
+    """The state behind one run's picture: its norms so far, its rules' markers and its edits."""
+
     def __init__(self, plan: Plan, step: int) -> None:
         self.history = FlowHistory([layer.name for layer in layers_of(plan.index)], step)
         self.step = step  # The last one that the picture tells of.
         self.edits: list[int] = []
-        self._marks: dict[str, RuleMarker] = {}
+        self._markers: dict[str, RuleMarker] = {}
         self._holding: set[str] = set()
         self._is_wanted = self._is_stale = self._has_failed = False
         self._due, self._drawn_at = _FIRST_DUE, time.monotonic()
 
     def on_rules(self, step: int, plan: Plan, *, is_edit: bool) -> None:
-        log, marks = plan.spec.log, markers_of(plan)
+        log, markers = plan.spec.log, markers_of(plan)
         self._is_wanted = log.flow and (log.every_n_steps != 0 or self.history.readings > 0)
-        self._marks, self._holding = self._marks | marks, set(marks)
+        self._markers, self._holding = self._markers | markers, set(markers)
         self.edits += [step] if is_edit else []
         self.step, self._is_stale = step, True
 
@@ -40,10 +42,10 @@ class Flow:
         return self.history.readings >= self._due or time.monotonic() - self._drawn_at > _LONGEST_GAP_SECONDS
 
     @property
-    def marks(self) -> list[RuleMarker]:
+    def markers(self) -> list[RuleMarker]:
         return [
-            mark if name in self._holding else dataclasses.replace(mark, label=f"{mark.label}, removed")
-            for name, mark in self._marks.items()
+            marker if name in self._holding else dataclasses.replace(marker, label=f"{marker.label}, removed")
+            for name, marker in self._markers.items()
         ]
 
     def picture(self) -> bytes | None:
@@ -56,7 +58,7 @@ class Flow:
         try:
             from gradsurgery._dashboard.flow_picture import draw_flow
 
-            return draw_flow(self.history, self.marks, self.edits)
+            return draw_flow(self.history, self.markers, self.edits)
         except Exception as error:  # A broken font cache or matplotlib install is no reason to lose a run.
             self._has_failed = True
             message = (

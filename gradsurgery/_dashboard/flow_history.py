@@ -11,7 +11,7 @@ MOST_COLUMNS = 256
 
 
 class FlowHistory:
-    """A cell holds the largest norm of its logged steps, so that no spike is lost when columns are merged.
+    """A table of norms by layer and step. A cell holds the largest of its steps, so that merging loses no spike.
 
     NaN stands for no gradient and inf for a non-finite one, which lets `fmax` merge all cases.
     """

@@ -10,7 +10,7 @@ from gradsurgery._plan.plan import Plan, PlannedRule
 
 @dataclass(frozen=True)
 class RuleMarker:
-    """Layer i lies between i and i + 1. A span of no length is a place between two layers."""
+    """A rule's label and rows. Layer i spans i to i + 1, and a span of no length lies between two layers."""
 
     label: str
     spans: list[tuple[int, int]]

@@ -31,7 +31,7 @@ _MOST_ROWS, _MOST_EDIT_LABELS, _LONGEST_NAME = 200, 4, 32
 _WIDTH, _LINE, _LANE, _ABOVE, _BELOW, _RIGHT = 860, 19, 13, 80, 52, 104
 
 
-def draw_flow(history: FlowHistory, marks: Sequence[RuleMarker], edits: Sequence[int]) -> bytes:
+def draw_flow(history: FlowHistory, markers: Sequence[RuleMarker], edits: Sequence[int]) -> bytes:
     """A PNG of the layers in model order against the steps."""
     with matplotlib.style.context(_STYLE):  # type: ignore[arg-type]
         if history.readings == 0:
@@ -41,35 +41,35 @@ def draw_flow(history: FlowHistory, marks: Sequence[RuleMarker], edits: Sequence
             )
         if np.isnan(history.table).all():
             return _notice("No parameter had a gradient that could be\nmeasured on the logged steps.")
-        return _png(flow_figure(history, marks, edits))
+        return _png(flow_figure(history, markers, edits))
 
 
-def flow_figure(history: FlowHistory, marks: Sequence[RuleMarker], edits: Sequence[int]) -> Figure:
-    marks = _few(marks)
-    keys = _legend_keys(history.table, marks, edits)
+def flow_figure(history: FlowHistory, markers: Sequence[RuleMarker], edits: Sequence[int]) -> Figure:
+    markers = _one_per_colour(markers)
+    keys = _legend_keys(history.table, markers, edits)
     height = min(max(len(history.layers) * 26, 200), 680)
     columns = 2 if _widest([str(key.get_label()) for key in keys]) < _WIDTH / 2 - 70 else 1
     below = _BELOW + math.ceil(len(keys) / columns) * (_LINE + 2) + 6
-    figure = Figure(figsize=(_WIDTH / 100, (_ABOVE + height + below) / 100))
+    whole = _ABOVE + height + below
+    figure = Figure(figsize=(_WIDTH / 100, whole / 100))
     names = _row_labels(history.layers, height // _LINE)
     left = 24 + _widest(list(names.values()))
-    lanes = _LANE * len(marks) + (8 if marks else 0)
+    lanes = _LANE * len(markers) + (8 if markers else 0)
 
     def axes(x: float, width: float) -> Axes:
-        whole = _ABOVE + height + below
         return figure.add_axes((x / _WIDTH, below / whole, width / _WIDTH, height / whole))
 
     cells = axes(left, _WIDTH - left - lanes - _RIGHT)
     scale = _draw_cells(cells, history)
     cells.set_yticks([row + 0.5 for row in names], list(names.values()))
     _draw_edits(cells, edits)
-    if marks:
-        _draw_marks(axes(_WIDTH - lanes - _RIGHT + 4, lanes - 4), marks, len(history.layers))
+    if markers:
+        _draw_markers(axes(_WIDTH - lanes - _RIGHT + 4, lanes - 4), markers, len(history.layers))
     if scale is not None:
         _draw_scale(figure, axes(_WIDTH - _RIGHT + 12, 14), scale)
-    top = 1 - 8 / (_ABOVE + height + below)
+    top = 1 - 8 / whole
     figure.text(0.012, top, "Gradient norm of each layer, in model order", va="top", size=14, weight="bold")
-    figure.text(0.012, top - 25 / (_ABOVE + height + below), _summary(history), va="top")
+    figure.text(0.012, top - 25 / whole, _summary(history), va="top")
     if keys:
         figure.legend(
             handles=keys, loc="lower center", ncols=columns, frameon=False, borderaxespad=0.1, labelspacing=0.35
@@ -78,7 +78,7 @@ def flow_figure(history: FlowHistory, marks: Sequence[RuleMarker], edits: Sequen
 
 
 def _draw_cells(axes: Axes, history: FlowHistory) -> ScalarMappable | None:
-    """Returns the colour scale, unless no cell needs one."""
+    """Draw the table and return its colour scale, unless no cell needs one."""
     count = len(history.layers)
     per_row = math.ceil(count / _MOST_ROWS)
     rows = np.arange(0, count, per_row)
@@ -124,27 +124,27 @@ def _draw_edits(axes: Axes, edits: Sequence[int]) -> None:
             labelled = step
 
 
-def _draw_marks(axes: Axes, marks: Sequence[RuleMarker], layers: int) -> None:
-    for lane, (mark, colour) in enumerate(zip(marks, _RULE_COLOURS, strict=False)):
-        bars = [(top, max(bottom, top + layers / _MOST_ROWS)) for top, bottom in mark.spans if top < bottom]
-        points = [top for top, bottom in mark.spans if top == bottom]
+def _draw_markers(axes: Axes, markers: Sequence[RuleMarker], layers: int) -> None:
+    for lane, (marker, colour) in enumerate(zip(markers, _RULE_COLOURS, strict=False)):
+        bars = [(top, max(bottom, top + layers / _MOST_ROWS)) for top, bottom in marker.spans if top < bottom]
+        points = [top for top, bottom in marker.spans if top == bottom]
         if bars:
             tops, bottoms = zip(*bars, strict=True)
             axes.vlines([lane] * len(bars), tops, bottoms, colors=colour, linewidths=5, antialiased=False)
         axes.plot([lane] * len(points), points, "<", color=colour, markersize=7, clip_on=False)
-    axes.set(xlim=(-0.5, len(marks) - 0.5), ylim=(layers, 0))
+    axes.set(xlim=(-0.5, len(markers) - 0.5), ylim=(layers, 0))
     axes.set_axis_off()
 
 
-def _few(marks: Sequence[RuleMarker]) -> Sequence[RuleMarker]:
-    if len(marks) <= len(_RULE_COLOURS):
-        return marks
-    rest = marks[len(_RULE_COLOURS) - 1 :]
-    joined = RuleMarker(f"and {len(rest)} more", sorted({span for mark in rest for span in mark.spans}))
-    return [*marks[: len(_RULE_COLOURS) - 1], joined]
+def _one_per_colour(markers: Sequence[RuleMarker]) -> Sequence[RuleMarker]:
+    if len(markers) <= len(_RULE_COLOURS):
+        return markers
+    rest = markers[len(_RULE_COLOURS) - 1 :]
+    joined = RuleMarker(f"and {len(rest)} more", sorted({span for marker in rest for span in marker.spans}))
+    return [*markers[: len(_RULE_COLOURS) - 1], joined]
 
 
-def _legend_keys(table: Floats, marks: Sequence[RuleMarker], edits: Sequence[int]) -> list[Patch | Line2D]:
+def _legend_keys(table: Floats, markers: Sequence[RuleMarker], edits: Sequence[int]) -> list[Patch | Line2D]:
     cases = (
         ("exactly zero", _ZERO, table == 0),
         ("no gradient", _MISSING, np.isnan(table)),
@@ -156,42 +156,44 @@ def _legend_keys(table: Floats, marks: Sequence[RuleMarker], edits: Sequence[int
         if where.any()
     ]
     keys += [Line2D([], [], color=_EDIT, linestyle="--", label="the rules were edited")] if edits else []
-    for mark, colour in zip(marks, _RULE_COLOURS, strict=False):
-        shape = "s" if any(top < bottom for top, bottom in mark.spans) else "<"
-        keys.append(Line2D([], [], color=colour, marker=shape, linestyle="", label=f"rule {_legible(mark.label, 64)}"))
+    for marker, colour in zip(markers, _RULE_COLOURS, strict=False):
+        shape = "s" if any(top < bottom for top, bottom in marker.spans) else "<"
+        label = f"rule {_legible(marker.label, 64)}"
+        keys.append(Line2D([], [], color=colour, marker=shape, linestyle="", label=label))
     return keys
 
 
 def _summary(history: FlowHistory) -> str:
-    """Names the extremes, since not every row of a deep model has a label."""
+    """A line on the latest step. It names the extremes, since not every row of a deep model has a label."""
     norms, start = history.latest, f"At step {history.edges[-1] - 1:,}: "
     if np.isnan(norms).all():
         return f"{start}no layer has a gradient"
     if bad := int(np.isinf(norms).sum()):
         return f"{start}NaN or inf in {bad} of {len(norms)} layers"
     extremes = (("smallest", int(np.nanargmin(norms))), ("largest", int(np.nanargmax(norms))))
-    return start + ", ".join(f"{word} {norms[at]:.2g} in {_name(history.layers[at])}" for word, at in extremes)
+    return start + ", ".join(f"{word} {norms[row]:.2g} in {_name(history.layers[row])}" for word, row in extremes)
 
 
 def _row_labels(layers: Sequence[str], room: int) -> dict[int, str]:
-    """Evenly spaced, and always with the last layer."""
+    """Labels for at most `room` rows, evenly spaced and always with the last layer."""
     stride, last = math.ceil(len(layers) / room), len(layers) - 1
     return {row: _name(layers[row]) for row in [*range(0, last - stride + 1, stride), last]}
 
 
 def _name(layer: str) -> str:
-    """A long one loses letters from the left on, but keeps the numbers that tell it from its neighbours."""
+    """A layer's label. A long one loses letters from the left on, but keeps the numbers that tell it apart."""
     segments = layer.split(".")
-    for at, segment in enumerate(segments[:-1]):
+    for position, segment in enumerate(segments[:-1]):
         if len(".".join(segments)) > _LONGEST_NAME:
-            segments[at] = segment[:3] + "".join(filter(str.isdigit, segment[3:]))
+            segments[position] = segment[:3] + "".join(filter(str.isdigit, segment[3:]))
     return "(the model)" if layer == "." else _legible(".".join(segments), _LONGEST_NAME)
 
 
 def _legible(text: str, longest: int) -> str:
-    """With escapes for what the font lacks, and without the middle of a long name."""
+    """The text with escapes for what the font lacks, and without its middle if it is too long."""
     font = get_font(findfont(FontProperties()))
-    text = "".join(one if one.isprintable() and font.get_char_index(ord(one)) else ascii(one)[1:-1] for one in text)
+    letters = (char if char.isprintable() and font.get_char_index(ord(char)) else ascii(char)[1:-1] for char in text)
+    text = "".join(letters)
     head = longest // 2
     return text if len(text) <= longest else f"{text[:head]}\N{HORIZONTAL ELLIPSIS}{text[head + 1 - longest :]}"
 

@@ -2,24 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from gradsurgery._plan.plan import Plan, PlannedRule
 
 _SYMBOLS = 5  # TensorBoard gives a run one colour, and tells its lines apart by this many symbols.
-_FAMILIES = {
-    "modules": ("module_grad_norm/", "Modules"),
-    "activations": ("activation_grad_norm/", "Activations"),
-}
-
-
-class _Chart(NamedTuple):
-    title: str
-    tags: list[str]  # One that ends in a slash stands for all below it.
+_FAMILIES = {"modules": ("module_grad_norm/", "Modules"), "activations": ("activation_grad_norm/", "Activations")}
+_Chart = tuple[str, list[str]]  # A title and its tags. A tag that ends in a slash stands for all below it.
 
 
 class Layout:
-    """Charts are added and never dropped: the curves of a rule that an edit removed are still worth a look."""
+    """A run's charts. None is ever dropped: the curves of a rule that an edit removed are still worth a look."""
 
     def __init__(self) -> None:
         self._charts: dict[str, list[str]] = {}
@@ -39,14 +31,14 @@ def _regex(tag: str) -> str:
 
 
 def _charts(plan: Plan) -> Iterator[_Chart]:
-    yield _Chart("Total", ["grad_norm/total", "grad_norm/clipped", "grad_norm/peak"])
+    yield "Total", ["grad_norm/total", "grad_norm/clipped", "grad_norm/peak"]
     for setting, (family, title) in _FAMILIES.items():
         entries = plan.logged[setting]
         if entries:
-            yield _Chart(title, [family])
+            yield title, [family]
         if len(entries) > 2 * _SYMBOLS:
-            spread = [entries[at * (len(entries) - 1) // (_SYMBOLS - 1)] for at in range(_SYMBOLS)]
-            yield _Chart(f"{title}: {_SYMBOLS} from first to last", [family + entry.name for entry in spread])
+            spread = [entries[line * (len(entries) - 1) // (_SYMBOLS - 1)] for line in range(_SYMBOLS)]
+            yield f"{title}: {_SYMBOLS} from first to last", [family + entry.name for entry in spread]
     for planned in plan.rules:
         yield from _charts_of_rule(planned)
 
@@ -60,4 +52,4 @@ def _charts_of_rule(planned: PlannedRule) -> Iterator[_Chart]:
         ("cosines of heads", [tag for tag in tags if tag.startswith("cosine/")]),
     ):
         if chosen:
-            yield _Chart(f"Rule {planned.name}: {words}", [f"rules/{planned.name}/{tag}" for tag in chosen])
+            yield f"Rule {planned.name}: {words}", [f"rules/{planned.name}/{tag}" for tag in chosen]

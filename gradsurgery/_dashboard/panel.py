@@ -16,7 +16,7 @@ def revision_text(step: int, plan: Plan, config: dict[str, Any], changes: str) -
 
 
 def _verbatim(text: str) -> str:
-    """All that comes from the user goes through here, so that no name becomes a link, an image or emphasis."""
+    """A code block. All text from the user goes in one, so that no name becomes a link, an image or emphasis."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}\n{text}\n{fence}"
 

@@ -16,7 +16,7 @@ _WIDTH = 4 + _BINS
 
 @dataclass(frozen=True)
 class Counts:
-    """Of the finite elements."""
+    """A histogram of a gradient's finite elements, as the host reads it."""
 
     low: float
     high: float
@@ -30,6 +30,8 @@ class Counts:
 
 
 class Histogram:
+    """The slots of a meter that hold one gradient's bounds, sums and bins."""
+
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
         self._slot = meter.reserve(_WIDTH)
@@ -46,10 +48,7 @@ class Histogram:
         weights = values.isfinite().to(wide)
         weights[-1] = whole.numel() - stored.numel()
         absent = weights == 0
-        low, high = (
-            values.masked_fill(absent, torch.inf).amin(),
-            values.masked_fill(absent, -torch.inf).amax(),
-        )
+        low, high = values.masked_fill(absent, torch.inf).amin(), values.masked_fill(absent, -torch.inf).amax()
         values = values.masked_fill(absent, 0)
         bins = ((values - low) / (high - low) * _BINS).nan_to_num(0).clamp(0, _BINS - 1).long()
         counts = values.new_zeros(_BINS).index_add(0, bins, weights)

@@ -23,16 +23,12 @@ class Sums:
 
 
 class Meter:
-    """Slots are reserved from the plan, so all ranks agree on them whichever sites each one ran."""
+    """Numbered slots that sum measurements. They follow from the plan, so all ranks agree on them whatever each ran."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self._size = 0
-        self._values: list[Tensor] = []
-        self._slots: list[int] = []
-        self._weights: list[float] = []
-        self._squared: list[bool] = []
-        self._on_host: dict[int, float] = {}
+        self.clear()
 
     def reserve(self, width: int = 1) -> int:
         """The first of `width` new slots."""
@@ -40,7 +36,7 @@ class Meter:
         return self._size - width
 
     def add(self, slots: Sequence[int], values: Tensor, weights: Sequence[float], *, squared: bool) -> None:
-        """Squares are taken later and in double precision, where a large norm does not overflow."""
+        """Add a weighted value to each slot. Squares are taken later in double precision, so as not to overflow."""
         self._values.append(values.reshape(-1))
         self._slots += slots
         self._weights += weights
@@ -50,7 +46,11 @@ class Meter:
         self._on_host[slot] = self._on_host.get(slot, 0) + value
 
     def clear(self) -> None:
-        self._values, self._slots, self._weights, self._squared, self._on_host = [], [], [], [], {}
+        self._values: list[Tensor] = []
+        self._slots: list[int] = []
+        self._weights: list[float] = []
+        self._squared: list[bool] = []
+        self._on_host: dict[int, float] = {}
 
     def read(self, device: torch.device) -> Sums:
         dtype, slots = widest(device), np.array(self._slots, dtype=np.int64)
@@ -60,7 +60,7 @@ class Meter:
             known[:, slot] += value, 1
         sums = _sent(known, device, dtype)
         if self._values:
-            values = torch.cat([one.to(device, dtype) for one in self._values])
+            values = torch.cat([part.to(device, dtype) for part in self._values])
             values = torch.where(_sent(np.array(self._squared), device, torch.bool), values.square(), values)
             weights = _sent(np.array(self._weights), device, dtype)
             sums[0].index_add_(0, _sent(slots, device, torch.int64), values * weights)
@@ -70,5 +70,5 @@ class Meter:
 
 
 def _sent(array: npt.NDArray[np.generic], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """NumPy reads a long list several times faster than `torch.tensor` does."""
+    """The array on `device`. NumPy reads a long list several times faster than `torch.tensor` does."""
     return torch.from_numpy(array).to(dtype).to(device)

@@ -18,7 +18,7 @@ class PerParameter:
     def __init__(self, meter: Meter, parameters: Sequence[Tensor]) -> None:
         self._meter = meter
         self._first = meter.reserve(len(parameters) + 1)
-        self._slots = {id(parameter): self._first + at for at, parameter in enumerate(parameters)}
+        self._slots = {id(parameter): slot for slot, parameter in enumerate(parameters, self._first)}
         self._others = self._first + len(parameters)
 
     def add(self, parameters: Sequence[Tensor], tensors: Sequence[Tensor], loss_scale: Tensor | None = None) -> None:
@@ -26,7 +26,7 @@ class PerParameter:
         if parameters:
             slots = list(map(self._slots.get, map(id, parameters), itertools.repeat(self._others)))
             alone = self._meter.ranks.size == 1
-            weights = [1.0] * len(slots) if alone else [share_of_rank(one, self._meter) for one in parameters]
+            weights = [1.0] * len(slots) if alone else [share_of_rank(tensor, self._meter) for tensor in parameters]
             self._meter.add(slots, unscaled(norms.norms(tensors), loss_scale), weights, squared=True)
 
     def total(self, sums: Sums) -> float | None:
@@ -34,7 +34,7 @@ class PerParameter:
         return float(np.sqrt(sums.totals[slots].sum())) if sums.counts[slots].any() else None
 
     def groups(self, groups: dict[str, Sequence[Tensor]]) -> "Groups":
-        return Groups({name: [self._slots[id(one)] for one in members] for name, members in groups.items()})
+        return Groups({name: [self._slots[id(member)] for member in members] for name, members in groups.items()})
 
 
 class Groups:
@@ -46,7 +46,7 @@ class Groups:
         self._owners = np.repeat(np.arange(len(slots)), [len(members) for members in slots.values()])
 
     def norms(self, sums: Sums) -> dict[str, float]:
-        """Without the groups in which nothing had a gradient."""
+        """The norm of each group in which something had a gradient."""
         if not self._names:
             return {}
         totals, counts = (

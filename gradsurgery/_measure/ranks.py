@@ -10,6 +10,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place in its group, and the collectives on that. The default is a single process."""
+
     rank: int = 0
     size: int = 1
     group: Any = None

@@ -29,10 +29,8 @@ def describe(plan: Plan) -> str:
     origin = "" if name.startswith("<") else f" from {name}"
     lines = [f"gradsurgery: {counted(len(plan.rules))}{origin}"]
     for planned in plan.rules:
-        lines += [
-            f"  {planned.name} ({planned.rule.kind})",
-            *(f"    {line}" for line in _lines(planned, plan.index)),
-        ]
+        lines.append(f"  {planned.name} ({planned.rule.kind})")
+        lines += [f"    {line}" for line in _rule_lines(planned, plan.index)]
     lines += [f"  {name} (disabled)" for name, rule in plan.spec.rules.items() if not rule.enabled]
     if plan.spec.log.every_n_steps == 0:
         return "\n".join([*lines, "  logs nothing"])
@@ -47,16 +45,15 @@ def counted(rules: int) -> str:
     return f"{rules or 'no'} rule{'' if rules == 1 else 's'}"
 
 
-def _lines(planned: PlannedRule, index: ModelIndex) -> list[str]:
+def _rule_lines(planned: PlannedRule, index: ModelIndex) -> list[str]:
     rule = planned.rule
     lines = [f"parameters: {_parameters(planned.parameters)}"] if planned.parameters else []
     lines += [_sites(planned.sites, index)] if planned.sites else []
     lines += [f"{role}: {_sites(sites, index)}" for role, sites in planned.partners.items()]
     lines.append(rule.effect() + ("" if rule.part is None else f", on {rule.part}"))
     if rule.from_step != 0 or rule.until_step is not None:
-        lines.append(
-            f"from {_moment(rule.from_step)}" + (f" until {_moment(rule.until_step)}" if rule.until_step else "")
-        )
+        until = f" until {_moment(rule.until_step)}" if rule.until_step else ""
+        lines.append(f"from {_moment(rule.from_step)}{until}")
     return lines + ([_CHANGES_VALUES] if rule.changes_values else [])
 
 
@@ -69,12 +66,12 @@ def _sites(sites: list[Site], index: ModelIndex) -> str:
 
 
 def _parameters(entries: list[Entry]) -> str:
-    """A module stands for its parameters where all are chosen."""
-    things = {id(entry.member) for entry in entries}
+    """The names of parameters. A module stands for its parameters where all are chosen."""
+    chosen = {id(entry.member) for entry in entries}
 
     @functools.cache
     def is_whole(entry: Entry) -> bool:
-        return all(map(is_whole, entry.children.values())) if entry.is_module else id(entry.member) in things
+        return all(map(is_whole, entry.children.values())) if entry.is_module else id(entry.member) in chosen
 
     groups: dict[Entry, list[Entry]] = {}
     for entry in entries:

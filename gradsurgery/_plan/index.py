@@ -1,4 +1,7 @@
-"""A model's modules and parameters under the names that patterns match."""
+"""A model's modules and parameters under the names that patterns match.
+
+Entries are numbered depth first, so all that lies below one is a slice of the list.
+"""
 
 import bisect
 import functools
@@ -53,7 +56,7 @@ def with_all_below(entries: Iterable[Entry]) -> set[Entry]:
 
 
 def once_each(entries: Iterable[Entry]) -> list[Entry]:
-    """In model order, with a shared module or parameter under the first of these names."""
+    """The entries in model order, with a shared module or parameter under the first of these names."""
     first: dict[int, Entry] = {}
     for entry in sorted(entries, key=lambda entry: entry.position):
         first.setdefault(id(entry.member), entry)
@@ -65,7 +68,7 @@ def parameters_below(entries: Iterable[Entry]) -> list[Entry]:
 
 
 class ModelIndex:
-    """Made once for a run: under FSDP2 a module shows other parameters while it is unsharded."""
+    """All entries of a model. Made once for a run: under FSDP2 an unsharded module shows other parameters."""
 
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
@@ -87,21 +90,20 @@ class ModelIndex:
 
     @functools.cached_property
     def class_names(self) -> set[str]:
-        return {base.__name__ for one in {type(entry.member) for entry in self.entries} for base in one.__mro__}
+        return {base.__name__ for kind in {type(entry.member) for entry in self.entries} for base in kind.__mro__}
 
-    def _add(self, key: str, thing: Any, parent: Entry | None) -> Entry:
-        name = "." if parent is None else key if parent.parent is None else f"{parent.name}.{key}"
-        entry = Entry(name, thing, parent, len(self.entries), key)
+    def _add(self, key: str, member: Any, parent: Entry | None) -> Entry:
+        name = f"{parent.name}.{key}" if parent and parent.parent else key
+        entry = Entry(name if parent else ".", member, parent, len(self.entries), key)
         self.entries.append(entry)
         self._positions_of_key.setdefault(key, []).append(entry.position)
-        names = self.names_of.setdefault(id(thing), [])
+        names = self.names_of.setdefault(id(member), [])
         names.append(entry)
-        if isinstance(thing, nn.Module) and not (
-            len(names) > 1 and any(up.member is thing for up in entry.ancestors())
-        ):
-            for key, parameter in thing.named_parameters(recurse=False, remove_duplicate=False):
+        is_inside_itself = len(names) > 1 and any(above.member is member for above in entry.ancestors())
+        if isinstance(member, nn.Module) and not is_inside_itself:
+            for key, parameter in member.named_parameters(recurse=False, remove_duplicate=False):
                 entry.children[key] = self._add(key, parameter, entry)
-            for key, child in children(thing):
+            for key, child in children(member):
                 entry.children[key] = self._add(key, unwrapped(child), entry)
         entry.end = len(self.entries)
         return entry

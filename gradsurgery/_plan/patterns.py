@@ -1,6 +1,7 @@
 """Patterns for dotted names. Matching tracks sets of positions, so no pattern takes exponential time."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -15,6 +16,8 @@ _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
 
 class Segment:
+    """The part of a pattern between two dots: letters, `*`, `?` and ranges of numbers."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self._tokens: list[str | range] = []
@@ -35,11 +38,11 @@ class Segment:
         if not all(letters in name for letters in self._letters):
             return False
         ends = {0}
-        for at, token in enumerate(self._tokens):
+        for previous, token in itertools.pairwise([None, *self._tokens]):
             if token == "*":
                 ends = set(range(min(ends), len(name) + 1))
             elif isinstance(token, range):
-                after_star = at > 0 and self._tokens[at - 1] == "*"  # It must not eat the number's first digits.
+                after_star = previous == "*"  # It must not eat the number's first digits.
                 starts = (end for end in ends if not (after_star and name[max(end - 1, 0) : end].isdigit()))
                 numbers = (_NUMBER.match(name, start) for start in starts)
                 ends = {number.end() for number in numbers if number and int(number[0]) in token}
@@ -63,7 +66,7 @@ def segments(pattern: str) -> tuple[Segment, ...]:
         raise Problem("has an empty segment. Remove the stray dot. The root alone is `.`, and any name is `**`.")
     if texts[-1] == ANY_DEPTH:
         texts.append("*")  # At the end it spans at least one segment.
-    return tuple(Segment(text) for at, text in enumerate(texts) if texts[at : at + 2] != [ANY_DEPTH, ANY_DEPTH])
+    return tuple(Segment(text) for text, after in itertools.pairwise([*texts, ""]) if {text, after} != {ANY_DEPTH})
 
 
 def matches(pattern: str, index: ModelIndex) -> list[Entry]:

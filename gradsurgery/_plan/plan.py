@@ -1,4 +1,7 @@
-"""Matches a Spec against a model."""
+"""Matches a Spec against a model: patterns become the parameters and sites on which each rule acts.
+
+Planning changes nothing and raises nothing. Problems collect in the document, so the user sees all at once.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -23,6 +26,8 @@ _LOGGED = (*_LOGGED_MODULES, *_LOGGED_PARAMETERS)
 
 @dataclass
 class PlannedRule:
+    """A rule with the parameters or sites that it matched. `order` is its position in the file."""
+
     name: str
     rule: Rule
     order: int
@@ -38,6 +43,8 @@ class PlannedRule:
 
 @dataclass
 class Plan:
+    """The enabled rules of a spec and what it logs, matched against one model."""
+
     spec: Spec
     index: ModelIndex
     rules: list[PlannedRule] = field(default_factory=list)
@@ -46,7 +53,7 @@ class Plan:
 
 
 def make_plan(spec: Spec, index: ModelIndex) -> Plan:
-    """Problems join those in `spec.document`, and the plan holds only if there are none."""
+    """Match `spec`. Problems join those in `spec.document`, and the plan holds only if there are none."""
     plan, document = Plan(spec, index), spec.document
     selector = Selector(index, document, plan.warnings)
     for path, place in spec.strays.items():
@@ -74,7 +81,7 @@ def check_without_model(spec: Spec) -> None:
     places = dict(spec.strays)
     for name, rule in spec.rules.items():
         if rule.enabled:
-            places |= {("rules", name): rule} | {("rules", name, key): one for key, one in rule.partners().items()}
+            places |= {("rules", name): rule} | {("rules", name, key): place for key, place in rule.partners().items()}
     lists: dict[Path, tuple[str, ...]] = {("log", setting): getattr(spec.log, setting) or () for setting in _LOGGED}
     for path, place in places.items():
         lists |= {(*path, str(place.site)): place.patterns, (*path, "exclude"): place.exclude}
@@ -83,8 +90,8 @@ def check_without_model(spec: Spec) -> None:
         except Problem as problem:
             _report(spec.document, path, problem)
     for path, patterns in lists.items():
-        for at, pattern in enumerate(patterns):
-            is_well_formed(pattern, (*path, at), spec.document)
+        for position, pattern in enumerate(patterns):
+            is_well_formed(pattern, (*path, position), spec.document)
 
 
 def _report(document: Document, path: Path, problem: Problem) -> None:
@@ -92,6 +99,7 @@ def _report(document: Document, path: Path, problem: Problem) -> None:
 
 
 def _place_rule(planned: PlannedRule, selector: Selector, document: Document) -> None:
+    """Fill in where the rule acts, and report what does not fit there."""
     rule, path, before = planned.rule, ("rules", planned.name), len(document.problems)
     if rule.site == "parameter":
         planned.parameters = selector.chosen(rule, path)
@@ -109,7 +117,7 @@ def _place_rule(planned: PlannedRule, selector: Selector, document: Document) ->
         called = [site.entry for site in planned.sites if site.method or is_callable(site.module)]
         selector.warn_of_excluded_inside(rule, called, path)
     for site in planned.calls:
-        if site.op and any(isinstance(one, torch.jit.ScriptModule) for one in site.module.modules()):
+        if site.op and any(isinstance(module, torch.jit.ScriptModule) for module in site.module.modules()):
             found = f"{site.name!r} has TorchScript in it, where no call of {site.op!r} can be seen."
             selector.warn((*path, "op"), f"{found} Use the plain module.")
 
@@ -127,7 +135,7 @@ def _sites(place: Place, path: Path, selector: Selector, document: Document) -> 
 
 
 def _in_listed_order(sites: list[Site], place: Place, index: ModelIndex) -> list[Site]:
-    """Aggregators tell heads apart by position, so the file sets their order. Within one pattern the model does."""
+    """The sites by pattern, and within one in model order: aggregators tell heads apart by position."""
     ranks: dict[int, int] = {}
     for rank, pattern in enumerate(place.patterns if sites else ()):
         with contextlib.suppress(Problem):  # Reported already.
@@ -137,6 +145,7 @@ def _in_listed_order(sites: list[Site], place: Place, index: ModelIndex) -> list
 
 
 def _compounding(planned: PlannedRule, index: ModelIndex) -> Iterator[Problem]:
+    """A problem for each site of the rule that lies inside another."""
     if planned.rule.counts_nested_once:
         return
     called = {id(site.module): site for site in planned.sites if site.method or is_callable(site.module)}

@@ -41,6 +41,7 @@ class Selector:
         self._warnings.append(f"{self._document.label(path)}: {message}")
 
     def chosen(self, place: Place, path: Path) -> list[Entry]:
+        """What the place's patterns match, without what `exclude` and `type` rule out."""
         site = str(place.site)
         of_parameters = site == "parameter"
         found = self.matched(place.patterns, (*path, site), parameters=of_parameters)
@@ -64,7 +65,7 @@ class Selector:
         return found
 
     def warn_of_excluded_inside(self, place: Place, chosen: list[Entry], path: Path) -> None:
-        """For a rule that reaches all that happens during the calls of `chosen`."""
+        """Warn of an excluded module inside `chosen`, for a rule that reaches all that happens during their calls."""
         outer = set(chosen)
         for pattern, where in _each_once(place.exclude, (*path, "exclude")):
             pairs = ((entry, up) for entry in matches(pattern, self.index) for up in entry.ancestors() if up in outer)
@@ -73,6 +74,7 @@ class Selector:
                 self.warn(where, f"{found} Match the modules beside it instead, as with `**` and 'type'.")
 
     def named(self, pattern: str, path: Path, *, parameters: bool) -> list[Entry]:
+        """The modules, and with `parameters` also the parameters, that one pattern names."""
         if self._document.is_full or not is_well_formed(pattern, path, self._document):
             return []
         everything = matches(pattern, self.index)
@@ -103,9 +105,9 @@ class Selector:
     def _warn_of_shallow(self, pattern: str, named: list[Entry], path: Path, among: set[Entry] | None = None) -> None:
         if not pattern.startswith("*.") or len(pattern) >= LONGEST or any(entry.is_module for entry in named):
             return
-        things = {id(entry.member) for entry in named}
+        seen = {id(entry.member) for entry in named}
         deeper = (entry for entry in matches(f"*{pattern}", self.index) if among is None or entry in among)
-        missed = [entry.name for entry in once_each(deeper) if not entry.is_module and id(entry.member) not in things]
+        missed = [entry.name for entry in once_each(deeper) if not entry.is_module and id(entry.member) not in seen]
         if missed:
             found = f"{pattern!r} looks one level down only, and misses {listed(missed)}."
             self.warn(path, f"{found} For those too, write '*{pattern}'.")
@@ -117,8 +119,8 @@ class Selector:
             if parameters and named:
                 self._warn_of_shallow(pattern, named, where, among=found)
             left_out.update(named)
-        things = {id(entry.member) for entry in with_all_below(left_out)}
-        kept = {entry for entry in found if id(entry.member) not in things}
+        excluded = {id(entry.member) for entry in with_all_below(left_out)}
+        kept = {entry for entry in found if id(entry.member) not in excluded}
         if found and not kept:
             self._document.report(path, "'exclude' leaves nothing of what the patterns match. Narrow it.")
         return kept
@@ -126,23 +128,22 @@ class Selector:
     def _of_types(self, found: set[Entry], types: tuple[str, ...], path: Path) -> set[Entry]:
         classes = {entry: type(_owner(entry).member) for entry in found}
         wanted = {name.rpartition(".")[2] for name in types}
-        fitting = {one for one in set(classes.values()) if any(base.__name__ in wanted for base in one.__mro__)}
+        fitting = {kind for kind in set(classes.values()) if any(base.__name__ in wanted for base in kind.__mro__)}
         known = self.index.class_names
         unknown = [name for name in wanted - known if not isinstance(getattr(nn, name, None), type)]
         for name in sorted(unknown):
             if not self._document.is_full:
-                self._document.report(
-                    path, f"the model has no class {shortened(name)!r}. {suggest(name, sorted(known))}"
-                )
+                hint = suggest(name, sorted(known))
+                self._document.report(path, f"the model has no class {shortened(name)!r}. {hint}")
         if found and not fitting and not unknown:
-            present = listed(sorted({one.__name__ for one in classes.values()}))
+            present = listed(sorted({kind.__name__ for kind in classes.values()}))
             message = f"none of the matched modules is a {listed(types)}: they are {present}."
             self._document.report(path, f"{message} To look below a module, end its pattern in `.**`.")
-        return {entry for entry, one in classes.items() if one in fitting}
+        return {entry for entry, kind in classes.items() if kind in fitting}
 
 
 def _each_once(patterns: Iterable[str], path: Path) -> Iterable[tuple[str, Path]]:
-    return {pattern: (*path, at) for at, pattern in enumerate(patterns)}.items()
+    return {pattern: (*path, position) for position, pattern in enumerate(patterns)}.items()
 
 
 def _owner(entry: Entry) -> Entry:

@@ -17,6 +17,8 @@ from gradsurgery._torch import ops
 
 @dataclass(frozen=True, eq=False)
 class Site:
+    """The input, the output or the whole of a call: of a module, of one of its methods, or of an op in it."""
+
     entry: Entry
     side: str  # input, output or module.
     method: str | None = None
@@ -88,16 +90,13 @@ def _callable(entry: Entry, name: str) -> Callable[..., Any]:
     if isinstance(found, nn.Module):
         raise Problem(f"{name!r} of {entry.name!r} is a module. Put it in the pattern, and remove 'method'.", "method")
     if not callable(found) or name.startswith("__"):
-        own = [one for one in dir(module) if not hasattr(nn.Module, one) and one not in entry.children]
-        known = [
-            "forward",
-            *(one for one in own if callable(vars(module).get(one, getattr(type(module), one, None)))),
-        ]
+        own = [key for key in dir(module) if not hasattr(nn.Module, key) and key not in entry.children]
+        known = ["forward", *(key for key in own if callable(vars(module).get(key, getattr(type(module), key, None))))]
         raise Problem(f"{entry.name!r} has no method or callable attribute {name!r}. {suggest(name, known)}", "method")
     return found
 
 
 def _signature_of_op(function: Callable[..., Any]) -> Signature:
-    """Open-ended, since the spellings of an op differ in their options."""
+    """An op's signature, left open-ended since its spellings differ in their options."""
     signature = Signature.of(ops.model_of(function))
     return Signature(signature.names or ("input",), signature.positional or 1, True, signature.defaults)

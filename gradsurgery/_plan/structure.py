@@ -8,12 +8,13 @@ from gradsurgery._plan.index import Entry, ModelIndex, once_each, parameters_bel
 
 
 def is_callable(module: nn.Module) -> bool:
-    """A ModuleList and its like only hold other modules."""
+    """Whether it has a forward. A ModuleList and its like only hold other modules."""
     forward = getattr(module, "forward", None)  # A scripted one has none at all, and a tap may stand in for it.
     return forward is not None and getattr(inspect.unwrap(forward), "__func__", None) is not nn.Module.forward
 
 
 def first_level_with_several(index: ModelIndex) -> list[Entry]:
+    """The model's main parts: the first level that has several modules with parameters, or else the last."""
     level = [index.root]
     while True:
         children = (child for entry in level for child in entry.children.values() if child.is_module)
@@ -24,10 +25,10 @@ def first_level_with_several(index: ModelIndex) -> list[Entry]:
 
 
 def outermost_called(entry: Entry) -> list[Entry]:
-    """A ModuleList is never called, so its members stand for it."""
+    """The entry itself or, for one that is never called such as a ModuleList, the members that stand for it."""
     return [entry] if is_callable(entry.member) else called_below(entry)
 
 
 def called_below(entry: Entry) -> list[Entry]:
     """The modules below `entry` that it can call without going through another one."""
-    return [one for child in entry.children.values() if child.is_module for one in outermost_called(child)]
+    return [called for child in entry.children.values() if child.is_module for called in outermost_called(child)]

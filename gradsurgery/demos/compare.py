@@ -33,6 +33,8 @@ _LOGGED_STEPS = 60
 
 
 class Result(NamedTuple):
+    """What one run scored, saved for backward and took."""
+
     scores: dict[str, float]
     saved_bytes: int
     seconds: float
@@ -80,8 +82,8 @@ def _fit(task: Task, rules: Any, folder: Path) -> Result:
 
 
 def _new_folder(parent: Path) -> Path:
-    """One for each comparison, so that TensorBoard shows just its two runs."""
-    folder = next(one for number in itertools.count() if not os.path.lexists(one := parent / f"version_{number}"))
+    """A folder for this comparison alone, so that TensorBoard shows just its two runs."""
+    folder = next(path for number in itertools.count() if not os.path.lexists(path := parent / f"version_{number}"))
     try:
         folder.mkdir(parents=True)
     except OSError as error:

@@ -20,6 +20,8 @@ _PLACE_IN_MAPPING = "<rules>"  # How gradsurgery's messages begin for rules that
 
 
 class Settings(BaseModel):
+    """The `vars` of a config that choose the demo and how it trains."""
+
     model_config = ConfigDict(strict=True, frozen=True)
 
     demo: Literal["bottleneck", "two_tasks", "language"]
@@ -41,6 +43,8 @@ def find(name: str, folder: Path) -> Path:
 
 
 class Config:
+    """One config file with its overrides applied."""
+
     def __init__(self, path: Path, overrides: Sequence[str] = ()) -> None:
         self.path, self._overrides = path, overrides
         self._values = _read(path)
@@ -50,7 +54,7 @@ class Config:
 
     @property
     def rules(self) -> Any:
-        """The file itself where that will do, since only then do messages know their lines."""
+        """The rules to train with: the file itself where that will do, since only then do messages have lines."""
         return self._values if self._overrides else self.path
 
     @property
@@ -60,6 +64,7 @@ class Config:
         return None if log is None else {"log": OmegaConf.to_container(log, resolve=True)}
 
     def named(self, message: str) -> str:
+        """The message with the file and its overrides in place of `<rules>`."""
         return message.replace(_PLACE_IN_MAPPING, f"{self.path} with {' '.join(self._overrides)}")
 
     def located(self, message: str, model: Any) -> str:
@@ -72,7 +77,7 @@ class Config:
         lines = []
         for line in message.splitlines():
             problem = line.removeprefix(_PLACE_IN_MAPPING)
-            lines.append(next((one for one in in_file if one.endswith(problem)), self.named(line)))
+            lines.append(next((known for known in in_file if known.endswith(problem)), self.named(line)))
         return "\n".join(lines)
 
     def _override(self, override: str) -> None:
@@ -87,7 +92,7 @@ class Config:
         # gradsurgery judges the keys inside a rule, but would take a mistyped name for a new rule.
         names = list(self._block("rules"))
         is_new = block == "rules" and len(below) > 1 and below[0] not in names
-        if is_new and not any(one.startswith(f"rules.{below[0]}.kind=") for one in self._overrides):
+        if is_new and not any(other.startswith(f"rules.{below[0]}.kind=") for other in self._overrides):
             raise DemoError(f"{override}: {self.path} has no rule {below[0]!r}. {_hint(below[0], names)}")
         try:
             self._values.merge_with_dotlist([override])
@@ -120,17 +125,17 @@ class Config:
         try:
             return Settings.model_validate(values)
         except ValidationError as error:
-            problems = [(str(one["loc"][0]), one["input"], one["msg"]) for one in error.errors()]
+            problems = [(str(found["loc"][0]), found["input"], found["msg"]) for found in error.errors()]
             lines = [f"{self._place_of(name)}: vars.{name} cannot be {got!r}. {why}." for name, got, why in problems]
             raise DemoError("\n".join(lines)) from None
 
     def _place_of(self, name: str) -> str:
-        overrides = [one for one in self._overrides if re.match(rf"vars\.{re.escape(name)}[.=]", one)]
+        overrides = [text for text in self._overrides if re.match(rf"vars\.{re.escape(name)}[.=]", text)]
         if overrides:
             return overrides[-1]
         lines = self.path.read_text(encoding="utf-8").splitlines()
-        found = (at for at, line in enumerate(lines, 1) if line.lstrip().startswith(f"{name}:"))
-        return next((f"{self.path}:{at}" for at in found), str(self.path))
+        found = (number for number, line in enumerate(lines, 1) if line.lstrip().startswith(f"{name}:"))
+        return next((f"{self.path}:{number}" for number in found), str(self.path))
 
 
 def _read(path: Path) -> DictConfig:

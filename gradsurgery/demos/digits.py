@@ -15,6 +15,8 @@ HELD_OUT = 360
 
 
 class _Digits(Task):
+    """A task on the digits, split into training and held-out images."""
+
     def __init__(self, settings: Settings) -> None:
         images, labels = map(torch.from_numpy, load_digits(return_X_y=True))
         order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))  # One split for all seeds.
@@ -24,8 +26,10 @@ class _Digits(Task):
 
 
 class Binarize(nn.Module):
+    """The sign of each element. Its gradient is 0 everywhere."""
+
     def forward(self, x: Tensor) -> Tensor:
-        return x.sign()  # Its gradient is 0 everywhere.
+        return x.sign()
 
 
 class Bottleneck(_Digits):

@@ -16,6 +16,8 @@ HELD_OUT = 16
 
 
 class Language(Task):
+    """A causal language model, scored by its perplexity on the last passages."""
+
     def __init__(self, settings: Settings) -> None:
         transformers = importlib.import_module("transformers")  # By name: the type checker need not read all of it.
         transformers.logging.set_verbosity_error()
@@ -46,6 +48,6 @@ class Language(Task):
 
 
 def reference_text() -> str:
-    """Each paragraph once: topics repeat one another, and held-out text must not also be trained on."""
-    paragraphs = (" ".join(one.split()) for name in sorted(topics) for one in topics[name].split("\n\n"))
+    """The reference with each paragraph once: topics repeat one another, and held-out text must stay unseen."""
+    paragraphs = (" ".join(text.split()) for name in sorted(topics) for text in topics[name].split("\n\n"))
     return "\n".join(dict.fromkeys(paragraphs))

@@ -20,7 +20,7 @@ class Task(LightningModule):
         self.settings, self.examples = settings, examples
 
     def scores(self) -> dict[str, float]:
-        """On examples that training never sees."""
+        """The model's scores by name, on examples that training never sees."""
         raise NotImplementedError
 
     def training_step(self, batch: list[Tensor], index: int) -> Tensor:

@@ -20,7 +20,7 @@ def to_array(value: Any) -> Any:
 
 
 def from_array(value: Any) -> Tensor:
-    """A read-only array may be an input's memory, and torch lacks some of NumPy's strides: both are copied."""
+    """An array as a tensor. It is copied if read-only (it may be an input's memory) or if torch lacks its strides."""
     array = value if type(value) is np.ndarray else np.asarray(value)
     if array.flags.writeable:
         try:
@@ -31,7 +31,7 @@ def from_array(value: Any) -> Tensor:
 
 
 def apart(values: Sequence[Any]) -> Sequence[Any]:
-    """With copies of the arrays that overlap an earlier one. Torch would not know, and add to both in place."""
+    """The values, with copies of arrays that overlap an earlier one: torch would add to both in place."""
     kept: list[Any] = []
     for value in values:
         overlaps = isinstance(value, np.ndarray) and any(
@@ -47,9 +47,9 @@ def to_tensor(value: Any, inputs: Sequence[Any]) -> Tensor:
     if len(inputs) == 1 and type(first) is Tensor and first.dtype is tensor.dtype and first.is_cpu:
         return tensor
     device, precision = None, None
-    for one in inputs:
-        if isinstance(one, Tensor):
-            device, dtype = device or one.device, one.dtype
+    for given in inputs:
+        if isinstance(given, Tensor):
+            device, dtype = device or given.device, given.dtype
             if dtype.is_floating_point or dtype.is_complex:
                 precision = dtype if precision is None else torch.promote_types(precision, dtype)
     dtype = tensor.dtype

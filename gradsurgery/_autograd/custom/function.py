@@ -5,38 +5,31 @@ import inspect
 from collections.abc import Callable
 from typing import Any, overload
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 
-from gradsurgery._autograd.custom.arrays import NUMERIC, apart, to_array, to_tensor
-from gradsurgery._autograd.custom.node import ONLY_BACKWARD, CustomNode, check_read_only, form_of
-from gradsurgery._calls.arguments import Args, Kwargs, Signature
+from gradsurgery._autograd.custom.definition import Definition
+from gradsurgery._autograd.custom.node import ONLY_BACKWARD, CustomNode
+from gradsurgery._calls.arguments import Args, Kwargs
 from gradsurgery._calls.containers import tensors_in
-from gradsurgery._errors import Problem, RuleError
+from gradsurgery._errors import Problem
 from gradsurgery._torch.compiler import frame_compiler, never_compiled
 from gradsurgery._torch.functions import call_backward_directly, unchecked_apply
 from gradsurgery._torch.modes import under_torch_func
-from gradsurgery._torch.storages import shares_storage
-from gradsurgery._torch.versions import base_of
 
 _NEEDS_GRAD = "needs_grad"
 
 
-class CustomGradient:
+class CustomGradient(Definition):
     """What `custom_gradient` makes of a function. Call it like the function; it returns only the value."""
 
     def __init__(self, forward: Callable[..., Any], *, numpy: bool) -> None:
         if not callable(forward) or inspect.isclass(forward):
             raise TypeError("custom_gradient decorates a function: `@custom_gradient`, `@custom_gradient(numpy=True)`.")
         functools.update_wrapper(self, forward)
-        self.name = getattr(forward, "__name__", repr(forward))
-        self.numpy = numpy
-        self.signature = Signature.of(forward)
-        self.forward = forward
-        self.registered_backward: Callable[..., Any] | None = None
+        super().__init__(forward, numpy=numpy)
         self._wants_needs_grad = _NEEDS_GRAD in self.signature.names
         # A class of its own, so that autograd's messages and profiles carry the function's name.
         node = type(self.name, (CustomNode,), {})
@@ -77,68 +70,21 @@ class CustomGradient:
     def __reduce__(self) -> str:
         return self.forward.__qualname__  # Pickled and copied by name, like a function.
 
-    def error(self, message: str) -> RuleError:
-        return RuleError(f"custom_gradient {self.name!r}: {message}")
-
-    def run_forward(self, inputs: Args, options: Kwargs) -> tuple[Any, dict[Any, Any] | None, list[Any] | None]:
-        """The value, the dict for backward, and in NumPy the inputs and outputs as the function knew them."""
-        arrays = None
-        if self.numpy:
-            arrays = list(map(to_array, inputs))
-            for name, option in options.items():
-                if type(option) is not tuple:
-                    options[name] = to_array(option)
-            try:
-                result = self.forward(*arrays, **options)
-            except ValueError as error:
-                check_read_only(self, error)
-                raise
-        else:
-            result = self.forward(*inputs, **options)
-        if type(result) is not tuple or len(result) != 2 or not (result[1] is None or isinstance(result[1], dict)):
-            raise self.error(
-                f"its forward returned {form_of(result)}. Return the value and then a dict or None, as in "
-                "`return y, {'x': x}`, or `return (y, z), None` for several outputs."
-            )
-        value, saved = result
-        if not isinstance(value, tuple):
-            if arrays is None:
-                return self._output(value, inputs), saved, None
-            arrays.append(value)
-            return to_tensor(value, inputs) if type(value) is np.ndarray else self._output(value, inputs), saved, arrays
-        outputs: Args = ()
-        for one in apart(value) if self.numpy else value:
-            outputs += (self._output(one, inputs + outputs if isinstance(one, Tensor) else inputs),)
-        return outputs, saved, None if arrays is None else [*arrays, *value]
-
     def _without_gradient(self, inputs: Args, options: Kwargs) -> Any:
-        if any(isinstance(one, Tensor) and unpack_dual(one).tangent is not None for one in inputs):
+        if any(isinstance(value, Tensor) and unpack_dual(value).tangent is not None for value in inputs):
             raise self.error(ONLY_BACKWARD)
         with torch.no_grad():
             return self.run_forward(inputs, options)[0]
 
-    def _output(self, value: Any, others: Args) -> Tensor:
-        """Ready for in-place ops. Autograd forbids them on a Function's views, and they must not reach `others`."""
-        if isinstance(value, Tensor):
-            for other in others:
-                if other is value or (isinstance(other, Tensor) and shares_storage(other, value)):
-                    return value.clone()
-            return value if base_of(value) is value else value.detach()
-        if not self.numpy or not isinstance(value, NUMERIC):
-            wanted = "an array" if self.numpy else "a tensor (for arrays, pass `numpy=True`)"
-            raise self.error(f"its forward returned {form_of(value)} as an output. Each output must be {wanted}.")
-        return to_tensor(value, others)
-
     def _inputs_by_position(self, inputs: Args, options: Kwargs) -> tuple[Args, Kwargs]:
-        """Autograd sees only positional tensors, so move those that came by keyword."""
+        """The arguments with tensors moved from keyword to position, where alone autograd sees them."""
         waiting = self.signature.names[len(inputs) : self.signature.positional]
         while waiting and not isinstance(options.get(waiting[-1]), Tensor):
             waiting = waiting[:-1]
         if waiting:
+            moved = {key: options.pop(key) for key in waiting if key in options}
             try:
-                inputs, _ = self.signature.positioned(
-                    inputs, {key: options.pop(key) for key in waiting if key in options}
-                )
+                inputs, _ = self.signature.positioned(inputs, moved)
             except Problem as problem:
                 raise self.error(str(problem)) from None
         for name, option in options.items():

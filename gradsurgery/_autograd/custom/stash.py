@@ -95,6 +95,6 @@ def _tensor_for(array: Any, ends: Sequence[Any], arrays: Sequence[Any]) -> Tenso
 
 def _as_arrays(ends: Sequence[Any]) -> list[Any]:
     return [
-        to_array(one) if isinstance(one, Tensor) and one.is_cpu and one.layout is torch.strided else None
-        for one in ends
+        to_array(end) if isinstance(end, Tensor) and end.is_cpu and end.layout is torch.strided else None
+        for end in ends
     ]

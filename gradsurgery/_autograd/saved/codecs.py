@@ -15,6 +15,8 @@ _FP16, _BF16 = torch.finfo(torch.float16), torch.finfo(torch.bfloat16)
 
 
 class Packed(Protocol):
+    """A tensor in the form that a codec gave it."""
+
     @property
     def nbytes(self) -> int: ...
 
@@ -37,12 +39,14 @@ class Codec:
         return True
 
     def pack(self, tensor: Tensor, draw: int) -> Packed:
-        """`draw` selects the noise, where rounding is random."""
+        """The packed form of `tensor`. `draw` selects the noise, where rounding is random."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Converted:
+    """A tensor held in another dtype."""
+
     data: Tensor
     dtype: torch.dtype
 
@@ -65,6 +69,8 @@ class _EitherHalf(Converted):
 
 
 class BFloat16(Codec):
+    """A cast to bf16."""
+
     steps = 2**10
 
     def shrinks(self, count: int, dtype: torch.dtype) -> bool:
@@ -75,7 +81,7 @@ class BFloat16(Codec):
 
 
 class Float16(BFloat16):
-    """Its range is short, so a tensor that lies outside it is held as bf16."""
+    """A cast to fp16. Its range is short, so a tensor that lies outside it is held as bf16."""
 
     steps = 2**13
 
@@ -93,7 +99,7 @@ class Float16(BFloat16):
 
 
 def _to_bf16(tensor: Tensor) -> Tensor:
-    """A plain cast would turn `finfo.min`, the usual mask, into -inf, and a masked gradient of 0 into NaN."""
+    """A cast that keeps `finfo.min`, the usual mask, finite: -inf would turn a masked gradient of 0 into NaN."""
     half = tensor.bfloat16()
     if tensor.is_cpu and tensor.amin() >= _BF16.min:
         return half
@@ -102,6 +108,8 @@ def _to_bf16(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Integers(Codec):
+    """Random rounding to a grid of `bits` bits an element."""
+
     bits: int
     coarse = True
 

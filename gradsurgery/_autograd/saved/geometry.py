@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class Geometry(NamedTuple):
+    """Where a view lies in its storage, in the terms of `as_strided`."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -35,9 +37,7 @@ class Footprint(NamedTuple):
     @functools.lru_cache(4096)
     def of(geometry: Geometry) -> "Footprint":
         runs: list[tuple[int, int]] = []
-        for stride, size in sorted(zip(geometry.strides, geometry.shape, strict=True)):
-            if size == 1 or stride == 0:
-                continue
+        for size, stride in _runs(geometry):
             if runs and runs[-1][0] * runs[-1][1] == stride:
                 runs[-1] = (runs[-1][0] * size, runs[-1][1])
             else:
@@ -68,13 +68,13 @@ class Footprint(NamedTuple):
             step = self._position(stride)
             if last is None or step is None or sum(map(bool, step)) != 1:
                 return False
-            last = [at + (size - 1) * by for at, by in zip(last, step, strict=True)]
-        return last is not None and all(at < size for at, (size, _) in zip(last, self.runs, strict=True))
+            last = [index + (size - 1) * by for index, by in zip(last, step, strict=True)]
+        return last is not None and all(index < size for index, (size, _) in zip(last, self.runs, strict=True))
 
     def once_each(self, geometry: Geometry) -> Geometry:
         """A view that has each element once, as like `geometry` in shape as it can be."""
         shape = tuple(size if stride else 1 for size, stride in zip(geometry.shape, geometry.strides, strict=True))
-        if math.prod(shape) != self.count or _overlaps(sorted(_runs(geometry), key=lambda run: run[1])):
+        if math.prod(shape) != self.count or _overlaps(_runs(geometry)):
             return Geometry((self.count,), (1,), self.offset)
         return Geometry(shape, geometry.strides, geometry.offset)
 
@@ -103,7 +103,7 @@ class Footprint(NamedTuple):
 
 
 class ByFootprint(Generic[T]):
-    """Things filed under parts of one storage.
+    """Items filed under parts of one storage.
 
     A recurrent net saves thousands of slices of one tensor, so a search does not try them all: only the same
     part, the widest and the latest. A miss costs memory, since something is then not shared.
@@ -132,13 +132,13 @@ class ByFootprint(Generic[T]):
     def covering(self, footprint: Footprint) -> Iterator[T]:
         if self._widest is not None:
             near = dict.fromkeys([self._widest, *self._near(footprint)])
-            yield from (self._items[one] for one in near if one.covers(footprint))
+            yield from (self._items[part] for part in near if part.covers(footprint))
 
     def covered_by(self, footprint: Footprint) -> list[T]:
-        """Complete whenever `footprint` is the widest yet asked for."""
+        """The items inside `footprint`. Complete whenever that is the widest yet asked for."""
         near = list(self._items) if footprint.count > self._swept else self._near(footprint)
         self._swept = max(self._swept, footprint.count)
-        return [self._items[one] for one in near if footprint.covers(one)]
+        return [self._items[part] for part in near if footprint.covers(part)]
 
     def _near(self, footprint: Footprint) -> list[Footprint]:
         latest = list(itertools.islice(reversed(self._items), self._LATEST))
@@ -146,7 +146,8 @@ class ByFootprint(Generic[T]):
 
 
 def _runs(geometry: Geometry) -> list[tuple[int, int]]:
-    return [run for run in zip(geometry.shape, geometry.strides, strict=True) if run[0] != 1 and run[1]]
+    by_stride = sorted(zip(geometry.strides, geometry.shape, strict=True))
+    return [(size, stride) for stride, size in by_stride if size != 1 and stride]
 
 
 def _span(runs: Sequence[tuple[int, int]]) -> int:
@@ -154,4 +155,4 @@ def _span(runs: Sequence[tuple[int, int]]) -> int:
 
 
 def _overlaps(runs: list[tuple[int, int]]) -> bool:
-    return any(runs[at][1] < _span(runs[:at]) for at in range(1, len(runs)))
+    return any(runs[index][1] < _span(runs[:index]) for index in range(1, len(runs)))

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import Tensor, nn
 
+from gradsurgery._autograd.cut import Cut, EagerCut
 from gradsurgery._torch.modes import unseen_by_modes
 from gradsurgery._torch.modules import own_buffers
 from gradsurgery._torch.nodes import Node
@@ -16,11 +17,10 @@ from gradsurgery._torch.tensors import HALF
 from gradsurgery._torch.versions import base_of, version
 
 # Nodes whose result has the same values as their input. Autocast and `reshape` make such copies.
-_SAME_VALUES = re.compile(
-    r"(ToCopy|Clone|(Unsafe)?View|ReshapeAlias|T|Transpose|Permute|Expand|(Uns|S)queeze|Alias|AsStrided"
-    r"|Slice|Select|Split(WithSizes)?|Unbind|(Eager)?Cut)Backward\d?$"
-)
-_SAME_ORDER = re.compile(r"(ToCopy|Clone|(Unsafe)?View|ReshapeAlias|(Uns|S)queeze|Alias|(Eager)?Cut)Backward\d?$")
+_IN_ORDER = f"ToCopy|Clone|(Unsafe)?View|ReshapeAlias|(Uns|S)queeze|Alias|{Cut.__name__}|{EagerCut.__name__}"
+_REARRANGED = "T|Transpose|Permute|Expand|AsStrided|Slice|Select|Split(WithSizes)?|Unbind"
+_SAME_ORDER = re.compile(rf"({_IN_ORDER})Backward\d?$")
+_SAME_VALUES = re.compile(rf"({_IN_ORDER}|{_REARRANGED})Backward\d?$")
 _GLANCE = 16
 
 
@@ -70,7 +70,7 @@ class Weights:
         self._census: _Census | None = None
 
     def forget(self) -> None:
-        """Parameters may have been moved, frozen or materialised."""
+        """Drop the census, since parameters may have been moved, frozen or materialised."""
         self._census = None
 
     def made(self, tensor: Tensor) -> bool:
@@ -83,10 +83,10 @@ class Weights:
         return base.dtype in HALF and self._counted().has_cast(base)
 
     def share_memory_with(self, tensor: Tensor) -> bool:
-        """Finds buffers and detached parameters. Slower, since a forward may assign a new buffer at any time."""
+        """Whether it lies in a buffer or a parameter. Slower, since a forward may assign a new buffer at any time."""
         census, storage = self._counted(), tensor.untyped_storage()
-        buffers = (one for module in census.modules for one in own_buffers(module))
-        return storage in census.storages or any(_storage(one) is storage for one in buffers)
+        buffers = (buffer for module in census.modules for buffer in own_buffers(module))
+        return storage in census.storages or any(_storage(buffer) is storage for buffer in buffers)
 
     def _counted(self) -> "_Census":
         if self._census is None:
@@ -95,24 +95,26 @@ class Weights:
 
 
 class _Census:
+    """A model's parameters and buffers as they are now, and what their casts look like."""
+
     def __init__(self, model: nn.Module) -> None:
-        self.modules = [one for one in model.modules() if next(own_buffers(one), None) is not None]
-        self._tensors = [one for one in (*model.parameters(), *model.buffers()) if _storage(one) is not None]
-        self.storages = weakref.WeakSet(one.untyped_storage() for one in self._tensors)
+        self.modules = [module for module in model.modules() if next(own_buffers(module), None) is not None]
+        self._tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if _storage(tensor) is not None]
+        self.storages = weakref.WeakSet(tensor.untyped_storage() for tensor in self._tensors)
         self._casts: dict[torch.dtype, tuple[int, set[Hashable]]] = {}
 
     def has_cast(self, tensor: Tensor) -> bool:
-        """The cast of a frozen weight has no history, so it is known by its looks."""
+        """Whether it is the cast of a weight. That of a frozen one has no history, so it is known by its looks."""
         dtype, looks = tensor.dtype, _looks(tensor, tensor.dtype)
         made_at, known = self._casts.get(dtype, (-1, set()))
         if looks not in known and made_at != (now := sum(map(version, self._weights(dtype)))):
-            known = {_looks(view, dtype) for one in self._weights(dtype) for view in _usual_views(one.detach())}
+            known = {_looks(view, dtype) for weight in self._weights(dtype) for view in _usual_views(weight.detach())}
             self._casts[dtype] = now, known
         return looks in known
 
     def _weights(self, cast: torch.dtype) -> Iterator[Tensor]:
-        wider = (one for one in self._tensors if one.dtype is not cast and one.is_floating_point())
-        return (one for one in wider if (one.is_cpu or not one.requires_grad) and not one.is_inference())
+        wider = (weight for weight in self._tensors if weight.dtype is not cast and weight.is_floating_point())
+        return (weight for weight in wider if (weight.is_cpu or not weight.requires_grad) and not weight.is_inference())
 
 
 def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
@@ -129,7 +131,7 @@ def _usual_views(weight: Tensor) -> list[Tensor]:
 
 
 def _looks(tensor: Tensor, dtype: torch.dtype) -> Hashable:
-    """Off a CPU no value is read. A wrong guess from the shape alone only leaves a tensor exact."""
+    """Its shape and, on a CPU, its first values. A wrong guess from the shape alone only leaves a tensor exact."""
     if not tensor.is_cpu or tensor.dim() == 0:
         return tensor.shape
     first = tensor[(0,) * (tensor.dim() - 1) + (slice(_GLANCE),)]

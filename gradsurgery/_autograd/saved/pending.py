@@ -1,6 +1,6 @@
 """Saved tensors whose role is not known yet.
 
-A pack hook is not told which op is saving, and some ops fill a tensor only after saving it. So a holder keeps
+A pack hook is not told which op is saving, and some ops fill a tensor only after saving it. So a candidate keeps
 the original until its node turns up in the graph behind a later tensor, usually one op on.
 """
 
@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from gradsurgery._autograd.saved.records import MODULE, Candidate
 from gradsurgery._autograd.saved.roles import Role, amplifies, role_of
-from gradsurgery._autograd.saved.saved_tensor import MODULE, SavedTensor
+from gradsurgery._autograd.saved.saved_tensor import SavedTensor
 from gradsurgery._torch.nodes import Node, next_sequence_number, saved_number, saved_slots, sequence_number
 
 
@@ -26,23 +27,25 @@ class Next(enum.Enum):
 
 
 class Pending:
+    """The candidates that wait for their roles, and the walk through the graph that finds their nodes."""
+
     def __init__(self) -> None:
-        self.holders: weakref.WeakSet[SavedTensor] = weakref.WeakSet()
+        self.waiting: weakref.WeakSet[Candidate] = weakref.WeakSet()
         self._since = 0
         self._walked: set[int] = set()
 
     def start_afresh(self) -> None:
-        """Called where no op is under way."""
+        """Forget which nodes were walked. Call it only where no op is under way."""
         self._walked.clear()
-        if not self.holders:
+        if not self.waiting:
             self._since = next_sequence_number()
 
-    def identify(self, starts: Iterable[Node], after: Next) -> Iterator[SavedTensor]:
-        """Give their roles to the holders in these nodes and behind them."""
+    def identify(self, starts: Iterable[Node], after: Next) -> Iterator[Candidate]:
+        """Give their roles to the candidates in these nodes and behind them."""
         stack = [(node, after) for node in starts]
         provisional: list[int] = []  # The nodes that were reached from the unfinished op, before any other saver.
         deferred = False
-        while stack and self.holders:
+        while stack and self.waiting:
             node, after = stack.pop()
             number = -1 if node is None else sequence_number(node)
             if number < self._since or number in self._walked:
@@ -50,16 +53,16 @@ class Pending:
             self._walked.add(number)
             if after is Next.UNFINISHED:
                 provisional.append(number)
-            slots = [(slot, one) for slot, one in saved_slots(node) if isinstance(one, SavedTensor)]
+            slots = [(slot, saved) for slot, saved in saved_slots(node) if isinstance(saved, SavedTensor)]
             found = []
-            for slot, holder in slots:
-                if holder.role is None and holder in self.holders:
-                    holder.role = _role(node, slot, holder, after)
-                    deferred = deferred or holder.role is None
-                    if holder.role is not None:
-                        holder.detail = _detail(node, holder.role, dict(slots))
-                        self.holders.discard(holder)
-                        found.append(holder)
+            for slot, saved in slots:
+                if isinstance(saved, Candidate) and saved.role is None and saved in self.waiting:
+                    saved.role = _role(node, slot, saved, after)
+                    deferred = deferred or saved.role is None
+                    if saved.role is not None:
+                        saved.detail = _detail(node, saved.role, dict(slots))
+                        self.waiting.discard(saved)
+                        found.append(saved)
             yield from found  # Only now, since a detail may need the other originals.
             if slots:
                 after = Next.AMPLIFYING if amplifies(node) else Next.SMOOTH
@@ -68,9 +71,10 @@ class Pending:
         self._walked.difference_update(provisional if deferred else provisional[:1])
 
 
-def _role(node: Node, slot: str, holder: SavedTensor, after: Next) -> Role | None:
-    assert holder.original is not None
-    role = role_of(node, slot, holder.original, tracked=holder.tracked)
+def _role(node: Node, slot: str, saved: Candidate, after: Next) -> Role | None:
+    """The role of `saved`, or None while that depends on an op that has not finished."""
+    assert saved.original is not None
+    role = role_of(node, slot, saved.original, tracked=saved.tracked)
     if role is not Role.PROBABILITY:
         return role
     if after is Next.UNFINISHED:
@@ -78,7 +82,7 @@ def _role(node: Node, slot: str, holder: SavedTensor, after: Next) -> Role | Non
     if after is Next.AMPLIFYING:
         return Role.FRAGILE
     # What a module returns may well go into a logarithm, but a rule on this very tensor is taken at its word.
-    by_module = holder.claim is not None and holder.claim.rank == MODULE
+    by_module = saved.claim is not None and saved.claim.rank == MODULE
     return Role.SENSITIVE if after is Next.UNSEEN and by_module else Role.VALUE
 
 
@@ -88,7 +92,7 @@ def _detail(node: Node, role: Role, slots: dict[str, SavedTensor]) -> object:
     if role is Role.SCORED:
         return _score_error(node, slots)
     pooled = slots.get("self")
-    if role is Role.INDICES and pooled is not None and pooled.record is not None:
+    if role is Role.INDICES and isinstance(pooled, Candidate):
         return math.prod(pooled.geometry.shape[-3 if "3D" in type(node).__name__ else -2 :])
     return None
 
@@ -96,13 +100,13 @@ def _detail(node: Node, role: Role, slots: dict[str, SavedTensor]) -> object:
 def _score_error(node: Node, slots: dict[str, SavedTensor]) -> float:
     """How far the worst attention scores would be off on a grid of one step. Only a CPU can look for free."""
     pair = [slots[name] for name in ("query", "key") if name in slots]
-    if known := [holder.detail for holder in pair if holder.detail is not None]:
+    if known := [saved.detail for saved in pair if isinstance(saved, Candidate) and saved.detail is not None]:
         return known[0]
-    tensors = [holder.original for holder in pair if holder.original is not None and holder.original.is_cpu]
+    tensors = [saved.original for saved in pair if saved.original is not None and saved.original.is_cpu]
     if len(tensors) < 2:
         return math.inf
-    query_span, key_span = (float(one.amax() - one.amin()) for one in tensors)
-    query_norm, key_norm = (float(torch.linalg.vector_norm(one, dim=-1).amax()) for one in tensors)
+    query_span, key_span = (float(tensor.amax() - tensor.amin()) for tensor in tensors)
+    query_norm, key_norm = (float(torch.linalg.vector_norm(tensor, dim=-1).amax()) for tensor in tensors)
     scale = saved_number(node, "scale") or tensors[0].shape[-1] ** -0.5
     # Random rounding has a variance of a sixth of a step squared.
     return abs(scale) * math.hypot(query_span * key_norm, key_span * query_norm) / math.sqrt(6)

@@ -12,7 +12,7 @@ from gradsurgery._torch.backward import NO_BACKWARD, after_this_backward, backwa
 
 
 class Piece:
-    """With `flat`, `pack` gets the elements in the order of their memory, and otherwise in their own shape."""
+    """Packed elements of a storage. With `flat`, `pack` gets them in memory order, and otherwise in their shape."""
 
     __slots__ = ("__weakref__", "_layout", "_restored", "_unread", "footprint", "form", "packed", "readers")
 

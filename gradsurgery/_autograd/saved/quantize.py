@@ -118,10 +118,7 @@ class _GuardedGrid:
         return first_code, steps, half_range.div_(steps).clamp_min_(torch.finfo(dtype).tiny)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class _Chunk:
-    packed: Tensor
-    grid: _PlainGrid | _GuardedGrid
+_Chunk = tuple[Tensor, _PlainGrid | _GuardedGrid]  # Packed codes, and the levels that they stand for.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -137,19 +134,19 @@ class Quantized:
     @property
     def nbytes(self) -> int:
         """The bytes of all the tensors held."""
-        return sum(chunk.packed.nbytes + chunk.grid.nbytes for chunk in self._chunks)
+        return sum(packed.nbytes + grid.nbytes for packed, grid in self._chunks)
 
     def restore(self) -> Tensor:
         """A new contiguous tensor of the rounded values."""
         restored = torch.empty(self.shape, dtype=self.dtype, device=self.device)
         working_dtype = _working_dtype(self.dtype)
-        for target, chunk in zip(split_chunks(restored), self._chunks, strict=True):
-            codes = unpack_codes(chunk.packed, self.bits).view(-1, GROUP_SIZE)
+        for target, (packed, grid) in zip(split_chunks(restored), self._chunks, strict=True):
+            codes = unpack_codes(packed, self.bits).view(-1, GROUP_SIZE)
             if self.dtype == working_dtype and target.numel() == codes.numel():
-                chunk.grid.decode_(target.view(-1, GROUP_SIZE).copy_(codes))
+                grid.decode_(target.view(-1, GROUP_SIZE).copy_(codes))
             else:
                 values = codes.to(working_dtype)
-                chunk.grid.decode_(values)
+                grid.decode_(values)
                 target.view(-1).copy_(values.view(-1)[: target.numel()])
         return restored
 
@@ -178,7 +175,7 @@ def _quantize_chunk(values: Tensor, bits: int, noise: RoundingNoise) -> _Chunk:
     # pages after every chunk, and faulting them back in costs several times the arithmetic.
     scratch = torch.empty_like(groups) if groups.dtype == values.dtype else groups
     codes = _truncate(grid.encode(groups, noise.like(groups), scratch), bits)
-    return _Chunk(pack_codes(codes.view(-1), bits), grid)
+    return pack_codes(codes.view(-1), bits), grid
 
 
 def _truncate(codes: Tensor, bits: int) -> Tensor:

@@ -17,6 +17,8 @@ from gradsurgery._torch.nodes import Node, result_shape, saved_number
 
 
 class Role(enum.Enum):
+    """What backward does with a saved tensor, and so how much rounding it bears."""
+
     VALUE = enum.auto()  # An operand or result whose rounding errors average out.
     STATISTIC = enum.auto()  # Not an activation: no rule replaces it.
     FRAGILE = enum.auto()  # Exponentiated, inverted, tested for equality, or unknown: no built-in rounds it.
@@ -75,7 +77,7 @@ def role_by_caller(code: CodeType | None, tensor: Tensor) -> Role | None:
 
 
 def role_of(node: Node, slot: str, tensor: Tensor, *, tracked: bool) -> Role:
-    """`tracked` says whether the tensor had a history when it was saved."""
+    """The role of what `node` holds in `slot`. `tracked` says whether that had a history when it was saved."""
     if isinstance(node, BackwardCFunction):
         # Of a Function written in Python nothing is known, but its statistics are among its intermediates.
         compiled = type(node).__name__.startswith("CompiledFunction")

@@ -1,79 +1,35 @@
-"""What autograd keeps in place of a saved tensor, and which rule may replace it."""
+"""What autograd keeps in place of a saved tensor.
 
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+It is in one of four states: the original, what the user's own hooks made of that, a view of a packed piece, or
+only a shape. Until backward it can move between them, since a rule may claim a tensor after it was saved.
+"""
+
+from typing import Any
 
 from torch import Tensor
 
-from gradsurgery._autograd.saved.codecs import Codec
-from gradsurgery._autograd.saved.geometry import Footprint, Geometry
+from gradsurgery._autograd.saved.geometry import Geometry
 from gradsurgery._autograd.saved.origins import is_plain
 from gradsurgery._autograd.saved.pieces import Piece
-from gradsurgery._autograd.saved.roles import Role
 from gradsurgery._torch.saved_hooks import Hooks
 from gradsurgery._torch.versions import version, version_watcher
 
-if TYPE_CHECKING:
-    from gradsurgery._autograd.saved.records import Share, StorageRecord
-
-INPUT, OUTPUT, MODULE = range(3)  # Where rules overlap, the lowest wins.
-
-
-class Claimant(Protocol):
-    """One rule at one site."""
-
-    label: str
-    codec: Codec
-    order: int  # The rule's position in its file.
-
-    def replaced(self) -> None:
-        """Backward used a replacement."""
-
-    def account(self, share: "Share") -> None:
-        """Backward is reading the first of the tensors that the rule was handed from one storage."""
-
-    def warn(self, topic: str, message: str) -> None: ...
-
-
-class Claim(NamedTuple):
-    """A rule's right to a saved tensor. `geometry` is where the site's tensor, or its copy, lies in that storage."""
-
-    rank: int
-    claimant: Claimant
-    geometry: Geometry | None = None
-
-    @property
-    def precedence(self) -> tuple[int, int]:
-        return self.rank, self.claimant.order
-
 
 class SavedTensor:
-    """Stands for one saved tensor. It starts with the original, which it may later trade for a piece."""
+    """One tensor that an op saved. It starts with the original, which it may later trade for a piece."""
 
-    __slots__ = (
-        "__weakref__", "_foreign", "_outer", "_watcher", "claim", "detail", "draw", "footprint", "geometry",
-        "original", "piece", "record", "role", "share", "tracked", "version",
-    )  # fmt: skip
+    __slots__ = ("__weakref__", "_foreign", "_outer", "_watcher", "geometry", "original", "piece", "tracked", "version")
+    geometry: Geometry  # Set only where it may be traded.
 
     def __init__(self, tensor: Tensor, outer: Hooks | None) -> None:
         # Detached, or a saved output would keep its own node alive for ever.
         self.original: Tensor | None = tensor.detach()
         self._watcher = self.original
         self.version = version(tensor)
-        self.tracked = tensor.requires_grad
+        self.tracked = tensor.requires_grad  # Whether it had a history.
         self._outer = outer
-        self._foreign: tuple[Any] | None = None
-        self.record: StorageRecord | None = None
-        self.share: Share | None = None
-        self.claim: Claim | None = None
-        self.role: Role | None = None
-        self.detail: Any = None  # The bounds of a RANGE, the count of INDICES, or the error of what is SCORED.
+        self._foreign: tuple[Any] | None = None  # What the user's own pack hook made of it.
         self.piece: Piece | None = None
-
-    def describe(self, record: "StorageRecord", tensor: Tensor, draw: int) -> None:
-        """`draw` selects its rounding noise, which must not depend on when it is settled."""
-        self.record, self.draw = record, draw
-        self.geometry = Geometry.of(tensor)
-        self.footprint = Footprint.of(self.geometry)
 
     @property
     def is_exact(self) -> bool:
@@ -93,7 +49,7 @@ class SavedTensor:
             self._drop_original()
 
     def trade(self, piece: Piece | None) -> None:
-        """Without a piece, backward gets only the shape."""
+        """Let go of the original for `piece`. Without a piece, backward gets only the shape."""
         self._use(piece)
         self._foreign = None
         self._drop_original()

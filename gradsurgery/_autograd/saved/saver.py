@@ -1,4 +1,8 @@
-"""The saved-tensor hooks of `replace_saved`. Only the innermost hooks apply, so all rules share these."""
+"""The saved-tensor hooks of `replace_saved`. Only the innermost hooks apply, so all rules share these.
+
+Each saved tensor needs a claim (which rule may replace it: `site_tensors`) and a role (what backward does with
+it: `roles`, `pending`). Once it has both, `encoding` chooses the form in which it is held.
+"""
 
 import itertools
 import weakref
@@ -12,9 +16,9 @@ from torch import Tensor
 from gradsurgery._autograd.saved.encoding import choose_encoding
 from gradsurgery._autograd.saved.origins import Weights, is_plain
 from gradsurgery._autograd.saved.pending import Next, Pending
-from gradsurgery._autograd.saved.records import Share, StorageRecord
+from gradsurgery._autograd.saved.records import INPUT, MODULE, OUTPUT, Candidate, Claim, Claimant, Share, StorageRecord
 from gradsurgery._autograd.saved.roles import Role, role_by_caller
-from gradsurgery._autograd.saved.saved_tensor import INPUT, MODULE, OUTPUT, Claim, Claimant, SavedTensor
+from gradsurgery._autograd.saved.saved_tensor import SavedTensor
 from gradsurgery._autograd.saved.site_tensors import Outputs, SiteTensor
 from gradsurgery._errors import Problem, RuleError
 from gradsurgery._torch.backward import NO_BACKWARD, backward_id, running_node
@@ -42,7 +46,7 @@ class Scope:
         self.saver = saver
         self.module: Claim | None = None
         self.inputs: list[SiteTensor] = []
-        self.outer = outside
+        self.outer = outside  # The user's own hooks.
         self.is_tail = False
         self.is_outermost = True
         if isinstance(parent, Scope) and parent.saver is saver:
@@ -56,6 +60,8 @@ class Scope:
 
 
 class Saver:
+    """Packs and unpacks all that one model saves for backward, for all of its rules."""
+
     def __init__(self, model: torch.nn.Module) -> None:
         self._weights = Weights(model)
         self._records: weakref.WeakKeyDictionary[torch.UntypedStorage, StorageRecord] = weakref.WeakKeyDictionary()
@@ -83,14 +89,15 @@ class Saver:
 
     @contextmanager
     def scope(self, module: Claimant | None, inputs: Iterable[tuple[Tensor, Claimant]]) -> Iterator[Scope]:
+        """Have the hooks on for one call, in which `module` claims all that is saved and `inputs` their tensors."""
         scope = Scope(self, innermost_hooks())
         if scope.is_outermost:
             self._pending.start_afresh()
         if module is not None:
             scope.module = Claim(MODULE, module)
-        scope.inputs += [
-            SiteTensor(INPUT, who, tensor, self._record(tensor)) for tensor, who in inputs if is_plain(tensor)
-        ]
+        for tensor, claimant in inputs:
+            if is_plain(tensor):
+                scope.inputs.append(SiteTensor(INPUT, claimant, tensor, self._record(tensor)))
         try:
             with torch.autograd.graph.saved_tensors_hooks(scope.pack, self._unpack):
                 yield scope
@@ -103,13 +110,13 @@ class Saver:
         """Claim `tensor` wherever it was saved, and wherever it will be."""
         if not is_plain(tensor) or self._weights.made(tensor):
             return
-        mark = SiteTensor(OUTPUT, claimant, tensor, self._record(tensor))
-        self._outputs.add(mark, tensor)
-        for holder in mark.record.holders.within(mark.footprint):
-            if holder.claim is None or mark.claim.precedence < holder.claim.precedence:
-                holder.claim = mark.claim
-                if holder.role is not None:
-                    self._settle(holder, holder.geometry.on(tensor.detach()))
+        site_tensor = SiteTensor(OUTPUT, claimant, tensor, self._record(tensor))
+        self._outputs.add(site_tensor, tensor)
+        for saved in site_tensor.record.candidates.within(site_tensor.footprint):
+            if saved.claim is None or site_tensor.claim.precedence < saved.claim.precedence:
+                saved.claim = site_tensor.claim
+                if saved.role is not None:
+                    self._encode(saved, saved.geometry.on(tensor.detach()))
 
     def follow_outputs(self, claimant: Claimant) -> None:
         """Keep hooks on for code outside any module that saves a marked output, such as a loss."""
@@ -119,7 +126,7 @@ class Saver:
         tail.is_tail = True
 
         def below(stack: list[Hooks]) -> list[Hooks]:
-            foreign.extend(one for one in stack if one[1] != self._unpack and not is_checkpoint_hook(one))
+            foreign.extend(hooks for hooks in stack if hooks[1] != self._unpack and not is_checkpoint_hook(hooks))
             return [(tail.pack, self._unpack), *stack]
 
         foreign: list[Hooks] = []
@@ -133,41 +140,40 @@ class Saver:
             self.close()
 
     def finish(self, results: Sequence[Tensor]) -> None:
-        """Settle what was saved on the way to `results`."""
-        if not self._pending.holders:
+        """Encode what was saved on the way to `results`."""
+        if not self._pending.waiting:
             return
         self._identify([tensor.grad_fn for tensor in results], Next.UNSEEN)
         # The rest is on a side branch, or its node is hidden. A user's own function asks only that it be no
         # statistic, and those have no history. All else waits for a later tensor, or for backward.
-        for holder in sorted(self._pending.holders, key=lambda holder: holder.draw):
-            if holder.claim is None or (holder.tracked and not holder.claim.claimant.codec.built_in):
-                self._give_up_on(holder)
+        for saved in sorted(self._pending.waiting, key=lambda saved: saved.draw):
+            if saved.claim is None or (saved.tracked and not saved.claim.claimant.codec.built_in):
+                self._give_up_on(saved)
 
     def pack(self, scope: Scope, tensor: Tensor, caller: CodeType | None) -> SavedTensor:
-        holder = SavedTensor(tensor, scope.outer)
         if backward_id() != NO_BACKWARD or not is_plain(tensor) or self._weights.made(tensor):
-            holder.keep(tensor.detach())
-            return holder
-        if self._pending.holders:
+            exact = SavedTensor(tensor, scope.outer)
+            exact.keep(tensor.detach())
+            return exact
+        if self._pending.waiting:
             self._identify([tensor.grad_fn], Next.UNFINISHED)
-        record = self._record(tensor)
-        holder.describe(record, tensor, next(self._draws))
-        record.holders.add(holder)
-        claims = self._outputs.claims(holder, tensor, scope.inputs) if scope.inputs or self._outputs.any else ()
-        claim = holder.claim = min(claims, key=lambda claim: claim.precedence, default=scope.module)
-        holder.role = role_by_caller(caller, tensor)
+        saved = Candidate(tensor, scope.outer, self._record(tensor), next(self._draws))
+        saved.record.candidates.add(saved)
+        claims = self._outputs.claims(saved, tensor, scope.inputs) if scope.inputs or self._outputs.any else ()
+        claim = saved.claim = min(claims, key=lambda claim: claim.precedence, default=scope.module)
+        saved.role = role_by_caller(caller, tensor)
         enters_checkpoint = claim is not None and saving_for_checkpoint()
         if enters_checkpoint:
-            holder.role = Role.VALUE
+            saved.role = Role.VALUE
         elif scope.is_tail and (claim is None or not claim.claimant.codec.built_in):
-            holder.role = holder.role or Role.FRAGILE  # Its role would change nothing.
-        if holder.role is None:
-            self._pending.holders.add(holder)
+            saved.role = saved.role or Role.FRAGILE  # Its role would change nothing.
+        if saved.role is None:
+            self._pending.waiting.add(saved)
         else:
-            self._settle(holder, holder.original)
-        if claim is not None and enters_checkpoint and not holder.is_exact:
+            self._encode(saved, saved.original)
+        if claim is not None and enters_checkpoint and not saved.is_exact:
             claim.claimant.warn("around checkpoint", _AROUND_CHECKPOINT)
-        return holder
+        return saved
 
     def _record(self, tensor: Tensor) -> StorageRecord:
         storage = tensor.untyped_storage()
@@ -177,68 +183,67 @@ class Saver:
         return record
 
     def _identify(self, nodes: list[Node], after: Next) -> None:
-        for holder in self._pending.identify(nodes, after):
-            self._settle(holder, holder.original)
+        for saved in self._pending.identify(nodes, after):
+            self._encode(saved, saved.original)
 
-    def _give_up_on(self, holder: SavedTensor) -> None:
-        self._pending.holders.discard(holder)
-        holder.role = Role.FRAGILE
-        self._settle(holder, holder.original)
+    def _give_up_on(self, saved: Candidate) -> None:
+        """Stop waiting for its node, and assume the most careful role."""
+        self._pending.waiting.discard(saved)
+        saved.role = Role.FRAGILE
+        self._encode(saved, saved.original)
 
-    def _settle(self, holder: SavedTensor, tensor: Tensor | None) -> None:
+    def _encode(self, saved: Candidate, tensor: Tensor | None) -> None:
         assert tensor is not None
-        claim = holder.claim
-        if claim is None or holder.role is Role.STATISTIC or holder.is_stale or self._is_buffer(holder, tensor):
-            holder.keep(tensor)
+        claim = saved.claim
+        if claim is None or saved.role is Role.STATISTIC or saved.is_stale or self._is_buffer(saved, tensor):
+            saved.keep(tensor)
             return
         try:
             with torch.no_grad(), unseen_by_modes():
-                choose_encoding(holder, tensor, claim, self._join_share(holder, claim.claimant.order))
+                choose_encoding(saved, tensor, claim, self._join_share(saved, claim.claimant.order))
         except Problem as problem:
             raise RuleError(f"{claim.claimant.label}: {problem}") from problem.__cause__
 
-    def _is_buffer(self, holder: SavedTensor, tensor: Tensor) -> bool:
-        return not holder.tracked and self._weights.share_memory_with(tensor)
+    def _is_buffer(self, saved: Candidate, tensor: Tensor) -> bool:
+        return not saved.tracked and self._weights.share_memory_with(tensor)
 
-    def _join_share(self, holder: SavedTensor, order: int) -> Share:
-        record = holder.record
-        assert record is not None
-        if holder.share is not None:
-            holder.share.holders.discard(holder)
+    def _join_share(self, saved: Candidate, order: int) -> Share:
+        record = saved.record
+        if saved.share is not None:
+            saved.share.members.discard(saved)
         share = record.shares[order]() if order in record.shares else None
         if share is None or share.is_read:
             share = Share(record, order)
             record.shares[order] = weakref.ref(share)
             self._shares.add(share)
-        share.holders.add(holder)
-        holder.share = share
+        share.members.add(saved)
+        saved.share = share
         return share
 
     # Backward
 
     def shares_of(self, order: int) -> list[tuple[Share, bool]]:
         """What the rule at this position holds, each with whether the original is gone, or may yet go."""
-        unsettled = {holder.record for holder in self._pending.holders if holder.claim and holder.tracked}
+        waiting = {saved.record for saved in self._pending.waiting if saved.claim and saved.tracked}
         shares = (share for share in self._shares if share.order == order)
-        return [(share, share.record.storage() is None or share.record in unsettled) for share in shares]
+        return [(share, share.record.storage() is None or share.record in waiting) for share in shares]
 
-    def _unpack(self, holder: SavedTensor) -> Tensor:
-        claim = holder.claim
-        if claim is None:
-            return holder.restore()
-        if holder.role is None:  # Nothing came after it to reveal its node, as with a loss in the user's own loop.
+    def _unpack(self, saved: SavedTensor) -> Tensor:
+        if not isinstance(saved, Candidate) or (claim := saved.claim) is None:
+            return saved.restore()
+        if saved.role is None:  # Nothing came after it to reveal its node, as with a loss in the user's own loop.
             self._identify([running_node()], Next.UNSEEN)
-        if holder.role is None:
-            self._give_up_on(holder)
-        share, claimant = holder.share, claim.claimant
+        if saved.role is None:
+            self._give_up_on(saved)
+        share, claimant = saved.share, claim.claimant
         if share is not None and not share.is_read:
             share.is_read = True
             claimant.account(share)
-        if holder.is_exact:
-            return holder.restore()
+        if saved.is_exact:
+            return saved.restore()
         claimant.replaced()
         try:
             with torch.no_grad(), unseen_by_modes():
-                return holder.restore()
+                return saved.restore()
         except Problem as problem:
             raise RuleError(f"{claimant.label}: {problem}") from problem.__cause__

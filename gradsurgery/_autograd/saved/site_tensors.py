@@ -8,8 +8,7 @@ from torch import Tensor
 
 from gradsurgery._autograd.saved.geometry import Footprint, Geometry
 from gradsurgery._autograd.saved.origins import in_shape, is_copy, keeps_order, lineage
-from gradsurgery._autograd.saved.records import StorageRecord
-from gradsurgery._autograd.saved.saved_tensor import Claim, Claimant, SavedTensor
+from gradsurgery._autograd.saved.records import Candidate, Claim, Claimant, StorageRecord
 from gradsurgery._torch.nodes import Node, sequence_number
 from gradsurgery._torch.versions import base_of, version
 
@@ -17,7 +16,7 @@ _REMEMBERED = 64
 
 
 class SiteTensor:
-    """A site's tensor. It holds neither its memory nor its history."""
+    """The tensor of an `input` or `output` site, known without holding its memory or its history."""
 
     def __init__(self, rank: int, claimant: Claimant, tensor: Tensor, record: StorageRecord) -> None:
         self.geometry = Geometry.of(tensor)
@@ -33,7 +32,7 @@ class SiteTensor:
         return self._edge == (sequence_number(node), output)
 
     def claim_on_descendant(self, tensor: Tensor) -> Claim:
-        """For a tensor that has this one in its lineage."""
+        """The claim on a tensor that has this one in its lineage."""
         base = base_of(tensor)
         for node, output in lineage(base):
             if self.is_made_by(node, output):
@@ -44,7 +43,7 @@ class SiteTensor:
         return self.claim._replace(geometry=None)
 
     def claim_on_copy(self, tensor: Tensor) -> Claim | None:
-        """For a tensor without a history."""
+        """The claim on a tensor without a history, if that is a copy of this one."""
         original = self._tensor()
         if original is None or original.requires_grad or version(original) != self.record.version:
             return None
@@ -55,31 +54,35 @@ class SiteTensor:
 
 
 class Outputs:
-    """The marks of one batch's outputs. Each lies on its storage's record and on its node, and goes with them."""
+    """One batch's claimed outputs. Each lies on its storage's record and on its node, and goes with them."""
 
     def __init__(self) -> None:
         self.any = False
         self._without_history: collections.deque[SiteTensor] = collections.deque(maxlen=_REMEMBERED)
 
-    def add(self, mark: SiteTensor, tensor: Tensor) -> None:
+    def add(self, site_tensor: SiteTensor, tensor: Tensor) -> None:
         self.any = True
-        earlier = mark.record.outputs.get(mark.footprint)
-        if earlier is None or mark.claim.precedence < earlier.precedence:
-            mark.record.outputs.put(mark.footprint, mark.claim)
+        earlier = site_tensor.record.outputs.get(site_tensor.footprint)
+        if earlier is None or site_tensor.claim.precedence < earlier.precedence:
+            site_tensor.record.outputs.put(site_tensor.footprint, site_tensor.claim)
         if tensor.grad_fn is None:
-            self._without_history.append(mark)
+            self._without_history.append(site_tensor)
         else:
-            tensor.grad_fn.metadata.setdefault(self, []).append(mark)  # type: ignore[attr-defined]
+            tensor.grad_fn.metadata.setdefault(self, []).append(site_tensor)  # type: ignore[attr-defined]
 
-    def claims(self, holder: SavedTensor, tensor: Tensor, inputs: Sequence[SiteTensor]) -> Iterator[Claim]:
+    def claims(self, saved: Candidate, tensor: Tensor, inputs: Sequence[SiteTensor]) -> Iterator[Claim]:
         """All claims of these outputs and of `inputs`. Those on the very memory come first."""
-        record, footprint = holder.record, holder.footprint
-        assert record is not None
-        yield from (mark.claim for mark in inputs if mark.record is record and mark.footprint.covers(footprint))
+        record, footprint = saved.record, saved.footprint
+        for site_tensor in inputs:
+            if site_tensor.record is record and site_tensor.footprint.covers(footprint):
+                yield site_tensor.claim
         yield from record.outputs.covering(footprint)
         for node, output in lineage(tensor):
-            marks = [*inputs, *node.metadata.get(self, ())] if self.any else inputs
-            yield from (mark.claim_on_descendant(tensor) for mark in marks if mark.is_made_by(node, output))
+            for site_tensor in [*inputs, *node.metadata.get(self, ())] if self.any else inputs:
+                if site_tensor.is_made_by(node, output):
+                    yield site_tensor.claim_on_descendant(tensor)
         if not tensor.requires_grad:
-            others = (mark for mark in (*inputs, *self._without_history) if mark.record is not record)
-            yield from filter(None, (mark.claim_on_copy(tensor) for mark in others))
+            others = (
+                site_tensor for site_tensor in (*inputs, *self._without_history) if site_tensor.record is not record
+            )
+            yield from filter(None, (site_tensor.claim_on_copy(tensor) for site_tensor in others))

@@ -50,6 +50,8 @@ class UsersOwn(Codec):
 
 @dataclass(frozen=True)
 class Payload:
+    """What a user's codec made of a tensor, with the shape, dtype and device to restore."""
+
     codec: UsersOwn
     payload: Any
     shape: torch.Size
@@ -61,7 +63,7 @@ class Payload:
         return sum(dict(_blocks(self.payload, 4)).values())
 
     def bytes_within(self, storage: torch.UntypedStorage) -> int:
-        """A user's function may hand back the original."""
+        """How much of it lies in `storage`: a user's function may hand back the original."""
         return dict(_blocks(self.payload, 4)).get(storage.data_ptr(), 0)
 
     def restore(self) -> Tensor:
