@@ -1,5 +1,5 @@
 # Embedding gradient shrink, against spikes in the loss. The name is that of `GlmModel` and `LlamaModel`.
-# Zeng et al., "GLM-130B: An Open Bilingual Pre-trained Model", 2022.
+# Zeng et al., "GLM-130B: An Open Bilingual Pre-trained Model", 2022, arXiv:2210.02414. The factor is their alpha.
 rules:
   shrink_embedding:
     kind: scale

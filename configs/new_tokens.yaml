@@ -1,6 +1,7 @@
 # Train only the rows of new tokens in the tied embedding of a `GPT2LMHeadModel`, after `resize_token_embeddings`.
 # The old rows stay bit-identical, also under weight decay. For learning new words in a frozen model, see
-# Gal et al., "An Image is Worth One Word: Personalizing Text-to-Image Generation using Textual Inversion", 2022.
+# Gal et al., "An Image is Worth One Word: Personalizing Text-to-Image Generation using Textual Inversion", 2022,
+# arXiv:2208.01618.
 vars:
   old_vocabulary: 50257
 
