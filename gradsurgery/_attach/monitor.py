@@ -17,8 +17,9 @@ from gradsurgery._measure.gauges import Mean, Norm
 from gradsurgery._measure.histogram import Counts, Histogram
 from gradsurgery._measure.meter import Meter, Sums
 from gradsurgery._measure.parameters import Groups, Peak, PerParameter
-from gradsurgery._plan.index import Entry, ModelIndex, parameters_below
+from gradsurgery._plan.index import Entry, parameters_below
 from gradsurgery._plan.plan import Plan
+from gradsurgery._plan.structure import layers_of
 from gradsurgery._torch import shards
 from gradsurgery._torch.tensors import gradients_of
 
@@ -31,14 +32,6 @@ class Reading:
     scalars: dict[str, float] = field(default_factory=dict)
     histograms: dict[str, Counts] = field(default_factory=dict)
     layers: dict[str, float] = field(default_factory=dict)  # Those that had a gradient, in model order.
-
-
-def layers_of(index: ModelIndex) -> dict[Entry, list[Tensor]]:
-    """The modules that own parameters, in model order."""
-    layers: dict[Entry, list[Tensor]] = {}
-    for entry in index.parameters:
-        layers.setdefault(entry.parent or index.root, []).append(entry.member)
-    return layers
 
 
 class Monitor:
@@ -68,7 +61,7 @@ class Monitor:
         self._histograms = {id(entry.member): (entry.name, Histogram(meter)) for entry in logged["histograms"]}
         observed = logged["activations"] if every else []
         self._activations = {entry.name: Norm(meter) for entry in observed}
-        self.order = BackwardOrder(plan.index)
+        self.order: BackwardOrder = BackwardOrder(plan.index)
         self.observers = {
             entry: Probe(context, gauge, functools.partial(self.order.note, place_of_output(entry.name)))
             for entry, gauge in zip(observed, self._activations.values(), strict=True)

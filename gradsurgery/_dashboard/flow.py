@@ -4,11 +4,12 @@ import dataclasses
 import time
 import warnings
 
-from gradsurgery._attach.monitor import Reading, layers_of
+from gradsurgery._attach.monitor import Reading
 from gradsurgery._dashboard.flow_history import FlowHistory
 from gradsurgery._dashboard.flow_markers import RuleMarker, markers_of
 from gradsurgery._errors import SurgeryWarning
 from gradsurgery._plan.plan import Plan
+from gradsurgery._plan.structure import layers_of
 
 # A picture costs as much as a hundred readings, so the gaps grow: it is due at readings 8, 32, 128 and so on.
 _FIRST_DUE, _GROWTH, _LONGEST_GAP_SECONDS = 8, 4, 3600

@@ -3,9 +3,9 @@
 import bisect
 from dataclasses import dataclass
 
-from gradsurgery._attach.monitor import layers_of
 from gradsurgery._plan.index import Entry, ModelIndex, with_all_below
 from gradsurgery._plan.plan import Plan, PlannedRule
+from gradsurgery._plan.structure import layers_of
 
 
 @dataclass(frozen=True)

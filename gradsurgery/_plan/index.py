@@ -38,6 +38,11 @@ class Entry:
             entry = entry.parent
 
 
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise RuleError(f"the model is a {type(model).__name__}. Pass an instance of `torch.nn.Module`.")
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     while (inner := wrapped_module(module)) is not None:
         module = inner
@@ -71,8 +76,7 @@ class ModelIndex:
     """All entries of a model. Made once for a run: under FSDP2 an unsharded module shows other parameters."""
 
     def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            raise RuleError(f"the model is a {type(model).__name__}. Pass an instance of `torch.nn.Module`.")
+        require_module(model)
         self.entries: list[Entry] = []
         self.names_of: dict[int, list[Entry]] = {}
         self._positions_of_key: dict[str, list[int]] = {}

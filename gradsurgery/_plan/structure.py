@@ -2,7 +2,7 @@
 
 import inspect
 
-from torch import nn
+from torch import Tensor, nn
 
 from gradsurgery._plan.index import Entry, ModelIndex, once_each, parameters_below
 
@@ -32,3 +32,11 @@ def outermost_called(entry: Entry) -> list[Entry]:
 def called_below(entry: Entry) -> list[Entry]:
     """The modules below `entry` that it can call without going through another one."""
     return [called for child in entry.children.values() if child.is_module for called in outermost_called(child)]
+
+
+def layers_of(index: ModelIndex) -> dict[Entry, list[Tensor]]:
+    """The modules that own parameters, in model order."""
+    layers: dict[Entry, list[Tensor]] = {}
+    for entry in index.parameters:
+        layers.setdefault(entry.parent or index.root, []).append(entry.member)
+    return layers

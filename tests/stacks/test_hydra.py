@@ -13,5 +13,3 @@ def test_what_hydra_composes_and_hands_to_a_target(tmp_path):
         app = hydra.compose("app", ["surgery.rules.r.factor=3"], return_hydra_config=True)
     expected = one_rule(kind="scale", input="head", factor=3)
     assert loaded(app.surgery) == hydra.utils.instantiate(app.callback) == expected
-
-
