@@ -1,1 +1,1 @@
-"""What every layer needs from torch: its private names, norms and shards."""
+"""Every private name of torch that the package uses, a file for each subject. `tests/torch` pins each one."""

@@ -1,32 +1,25 @@
-"""The backward pass that is running."""
+"""The backward pass that is running. Torch tells neither its roots nor its nesting, so stack frames are asked."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 
 from gradsurgery._torch.nodes import Node
 
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
-NO_BACKWARD = -1
+NO_BACKWARD = -1  # The `backward_id` outside a backward pass.
 backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
-
-
-def running_node() -> Node:
-    return torch._C._current_autograd_node()
+running_node: Callable[[], Node] = torch._C._current_autograd_node
 
 
 def _running_backwards() -> Iterator[FrameType]:
-    """Of all threads, since a device's nodes run on one of their own."""
-    for innermost in sys._current_frames().values():
-        frame: FrameType | None = innermost
-        while frame is not None:
-            if frame.f_code is torch.autograd.graph._engine_run_backward.__code__:
-                yield frame
-            frame = frame.f_back
+    """The frames that started a backward pass, in all threads, since a device's nodes run on one of their own."""
+    frames = (frame for innermost in sys._current_frames().values() for frame, _ in traceback.walk_stack(innermost))
+    return (frame for frame in frames if frame.f_code is torch.autograd.graph._engine_run_backward.__code__)
 
 
 def roots_of_running_backward() -> list[Any]:
@@ -35,7 +28,7 @@ def roots_of_running_backward() -> list[Any]:
 
 
 def is_whole_backward() -> bool:
-    """Whether it fills every `.grad`: it has no `inputs`, and is not that of one reentrant checkpoint."""
+    """Whether the running backward fills every `.grad`: it has no `inputs`, and is not a reentrant checkpoint's."""
     return torch.autograd._is_checkpoint_valid() and len(list(_running_backwards())) == 1
 
 

@@ -1,5 +1,9 @@
-"""Activation checkpointing: which regions are open, and their recomputation."""
+"""Activation checkpointing: which regions are open, and their recomputation.
 
+Torch keeps no list of regions, so each is found by its trace: a pack hook, or a stack frame if it is reentrant.
+"""
+
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +25,7 @@ class Region:
         self.reentrant = reentrant
 
     def around_recomputation(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        """Let backward recompute the region through `wrap` of its function."""
         name = "run_function" if self.reentrant else "recompute_fn"
         setattr(self.owner, name, wrap(getattr(self.owner, name)))
 
@@ -30,18 +35,14 @@ def is_checkpoint_hook(hooks: Hooks | None) -> bool:
 
 
 def is_checkpoint_signal(error: Exception) -> bool:
-    """A recomputation ends early by raising from a pack hook, through whatever code is running."""
+    """Whether this is how a recomputation ends early: raised from a pack hook, through whatever code is running."""
     return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
 
 
 def saving_for_checkpoint() -> bool:
-    """Whether the op that is saving a tensor now is the entry to a checkpointed region."""
-    for depth, frame in enumerate(callers()):
-        if frame.f_globals is vars(torch.utils.checkpoint):
-            return True
-        if depth == 4:
-            break
-    return False
+    """Whether the op that is saving a tensor is a region's entry. Only the stack tells a pack hook who calls it."""
+    nearest = list(itertools.islice(callers(), 5))
+    return any(frame.f_globals is vars(torch.utils.checkpoint) for frame in nearest)
 
 
 def open_regions() -> list[Region]:

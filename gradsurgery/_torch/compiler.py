@@ -1,4 +1,4 @@
-"""`torch.compile`: keeping code out of it, and starting it afresh."""
+"""`torch.compile`: keeping code out of it, and starting it afresh. Torch imports `_dynamo` on its first use."""
 
 import sys
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from types import CodeType
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 
 # Not None below a compiled caller, also where `is_compiling()` is false: the next Python frame would be compiled.
@@ -27,8 +26,7 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 @never_compiled
 def eagerly(function: Callable[..., Any], *args: Any) -> Any:
     """Run without the compiler, also in the modules that were compiled on their own."""
-    from torch._dynamo import eval_frame
-
+    eval_frame = torch._dynamo.eval_frame
     # `torch.compiler.set_stance` does this, but refuses to run below a compiled caller.
     before = eval_frame._set_stance(eval_frame.DynamoStance("force_eager"))
     try:
@@ -38,23 +36,21 @@ def eagerly(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def break_graph(reason: str) -> None:
-    """While the compiler traces. Under `fullgraph=True` its error quotes `reason`."""
+    """End the graph that the compiler is tracing. Under `fullgraph=True` its error quotes `reason`."""
     torch._dynamo.graph_break(msg=reason)
 
 
 def compile_only_inline(code: CodeType) -> None:
     """Let this code be traced as part of a caller's graph, but never start a graph of its own."""
-    from torch._dynamo.eval_frame import skip_code
-
-    skip_code(code)
+    torch._dynamo.eval_frame.skip_code(code)
 
 
 def as_compilable(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """The compiler starts no graph in torch's own code. It gives a model like `Sequential` this frame to start in."""
-    from torch._dynamo.external_utils import wrap_inline
-
-    return wrap_inline(forward) if getattr(forward, "__module__", "").startswith("torch.nn.") else forward
+    """`forward` in a frame where a graph can start. The compiler starts none in torch's code, such as `Sequential`."""
+    is_built_in = getattr(forward, "__module__", "").startswith("torch.nn.")
+    return torch._dynamo.external_utils.wrap_inline(forward) if is_built_in else forward
 
 
 def is_traced(tensor: Tensor) -> bool:
+    """Whether this is one of the compiler's stand-ins, which have no elements."""
     return torch._subclasses.fake_tensor.is_fake(tensor)

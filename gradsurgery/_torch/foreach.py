@@ -3,31 +3,30 @@
 from collections.abc import Sequence
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 
+from gradsurgery._torch.tensors import HALF
 
-def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
-    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+
+def norms_of_alike(tensors: Sequence[Tensor]) -> Tensor:
+    """The L2 norm of each, for dense tensors of one device and dtype. Half precision is summed in float32."""
+    return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float32 if tensors[0].dtype in HALF else None))
 
 
 def multiply_each(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
-    """In place, on dense tensors. The batched kernel rounds the factor to their precision, so half precision waits."""
+    """Multiply dense tensors in place, with one launch for each device and dtype."""
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
         groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-    for (device, dtype), group in groups.items():
-        near = factor.to(device) if isinstance(factor, Tensor) else factor
-        if dtype.itemsize >= 4:
-            torch._foreach_mul_(group, near)
-        else:
-            for tensor in group:
-                tensor.copy_(tensor.float() * near)
+    for group in groups.values():
+        multiply_alike(group, factor)
 
 
-def multiply_alike(tensors: Sequence[Tensor], factor: Tensor) -> None:
+def multiply_alike(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
     """`multiply_each` for tensors that are known to share one device and dtype."""
+    near = factor.to(tensors[0].device) if isinstance(factor, Tensor) else factor
     if tensors[0].dtype.itemsize >= 4:
-        torch._foreach_mul_(list(tensors), factor.to(tensors[0].device))
-    else:
-        multiply_each(tensors, factor)
+        torch._foreach_mul_(list(tensors), near)
+    else:  # The batched kernel would round the factor to half precision.
+        for tensor in tensors:
+            tensor.copy_(tensor.float() * near)

@@ -6,6 +6,7 @@ from types import FrameType
 
 
 def callers() -> Iterator[FrameType]:
+    """This thread's frames, innermost first, from the caller of the code that iterates."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         yield frame

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 
 
 def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -13,10 +12,10 @@ def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., An
 
 
 def call_backward_directly(function: type[torch.autograd.Function]) -> None:
-    """Spare each of its nodes the search for `backward` or `vjp`."""
+    """Make this function's nodes call its `backward` at once, which spares each the search for it or `vjp`."""
     function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
 
 
 def inside_function_forward() -> bool:
-    """Tells the `forward` of an `autograd.Function` from a plain `no_grad`, which leaves forward AD on."""
+    """Whether the `forward` of an `autograd.Function` is running. Unlike `no_grad`, it turns forward AD off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

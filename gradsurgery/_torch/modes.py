@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling

@@ -5,19 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 
 Node = Any  # Autograd's node classes are generated in C++ and share no usable base.
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
+_SLOT = "_raw_saved_"
+_slots_by_type: dict[type, list[str]] = {}
 
 
 def result_shape(node: Node) -> Sequence[int]:
     return node._input_metadata[0].shape
-
-
-_SLOT = "_raw_saved_"
-_slots_by_type: dict[type, list[str]] = {}
 
 
 def saved_slots(node: Node) -> Iterator[tuple[str, Any]]:
@@ -30,10 +27,11 @@ def saved_slots(node: Node) -> Iterator[tuple[str, Any]]:
             saved = getattr(node, slot)
         except RuntimeError:  # A backward pass has freed it.
             continue
-        for one in saved if isinstance(saved, tuple) else (saved,):
-            if one is not None:
-                yield slot[len(_SLOT) :], one.data
+        for saved_tensor in saved if isinstance(saved, tuple) else (saved,):
+            if saved_tensor is not None:
+                yield slot[len(_SLOT) :], saved_tensor.data
 
 
 def saved_number(node: Node, name: str) -> float:
+    """A scalar argument that the node's op kept for backward, such as `max_val`."""
     return getattr(node, f"_saved_{name}")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradsurgery._torch import shards
-from gradsurgery._torch.foreach import foreach_norm
+from gradsurgery._torch.foreach import norms_of_alike
 from gradsurgery._torch.tensors import HALF
 
 _SMALLEST = 1e-15  # Below this norm, squares that matter may have underflowed in float32.
@@ -19,8 +19,7 @@ def elements(tensor: Tensor) -> Tensor:
     """The stored elements on this rank, as a dense tensor."""
     if type(tensor) is Tensor and tensor.layout is torch.strided:
         return tensor
-    if type(tensor) is not Tensor:
-        tensor = shards.local(tensor)
+    tensor = shards.local(tensor)
     if tensor.is_sparse:
         return tensor.coalesce().values()
     return tensor if tensor.layout is torch.strided and not tensor.is_nested else tensor.values()
@@ -32,7 +31,7 @@ def norm(tensor: Tensor) -> Tensor:
 
 
 def norm_across(tensor: Tensor, dims: Sequence[int] | None) -> Tensor:
-    """Of a dense tensor. With `dims`, the result broadcasts against it."""
+    """The norm of a dense tensor. With `dims` it is taken across those, and broadcasts against the tensor."""
     measure = functools.partial(torch.linalg.vector_norm, tensor, dim=dims, keepdim=dims is not None)
     size = measure(dtype=torch.float32 if tensor.dtype in HALF else None)
     if _needs_double(size):
@@ -69,12 +68,12 @@ def joint_norm(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def joint_norm_of_alike(tensors: Sequence[Tensor]) -> Tensor:
-    size = torch.linalg.vector_norm(_batched_norms(tensors))
+    size = torch.linalg.vector_norm(norms_of_alike(tensors))
     return joint_norm(tensors) if _needs_double(size) else size
 
 
 def over_shards(values: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-    """A row for each tensor, summed over its shards. One small collective for each way in which some are sharded."""
+    """`values`, a row for each tensor, summed over its shards. One small collective for each way of sharding."""
     layouts = [shards.layout(tensor) for tensor in tensors]
     sums = {layout: shards.summed(values, like) for layout, like in dict(zip(layouts, tensors, strict=True)).items()}
     if len(sums) == 1:
@@ -84,8 +83,8 @@ def over_shards(values: Tensor, tensors: Sequence[Tensor]) -> Tensor:
 
 def peaks(tensors: Sequence[Tensor]) -> Tensor:
     """The largest magnitude among this rank's elements of each tensor. Unlike a norm, it cannot overflow."""
-    dense = (one.abs() if one.is_complex() else one for one in map(elements, tensors))
-    ends = [end for one in dense for end in (one if one.numel() else one.new_zeros(1)).aminmax()]
+    dense = (tensor.abs() if tensor.is_complex() else tensor for tensor in map(elements, tensors))
+    ends = [end for part in dense for end in (part if part.numel() else part.new_zeros(1)).aminmax()]
     return torch.stack([end.to(ends[0].device) for end in ends]).view(-1, 2).abs().amax(1)
 
 
@@ -93,12 +92,9 @@ def widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def _batched_norms(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack(list(foreach_norm(tensors, torch.float32 if tensors[0].dtype in HALF else None)))
-
-
 def _group_norms(tensors: Sequence[Tensor]) -> Tensor:
-    sizes = _batched_norms(tensors)
+    """`norms_of_alike`, with those taken again whose squares may have left the range of float32."""
+    sizes = norms_of_alike(tensors)
     if _needs_double(sizes):
         for position in ((sizes < _SMALLEST) | sizes.isinf()).nonzero().flatten().tolist():
             sizes[position] = norm(tensors[position])

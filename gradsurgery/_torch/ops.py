@@ -1,4 +1,4 @@
-"""One name for all spellings of a torch function."""
+"""One name for all spellings of a torch function: `torch.mul`, `x.mul_`, `2 * x` and `multiply` are all `mul`."""
 
 import functools
 import inspect
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor, fft, linalg, special
 
 _SYNONYMS = {
     "absolute": "abs", "arccos": "acos", "arccosh": "acosh", "arcsin": "asin", "arcsinh": "asinh", "arctan": "atan",
@@ -20,14 +21,7 @@ _SYNONYMS = {
     "true_divide": "div", "truediv": "div",
 }  # fmt: skip
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
-_NAMESPACES = {
-    "": torch,
-    "F.": F,
-    "Tensor.": torch.Tensor,
-    "special.": torch.special,
-    "linalg.": torch.linalg,
-    "fft.": torch.fft,
-}
+_NAMESPACES = {"": torch, "F.": F, "Tensor.": Tensor, "special.": special, "linalg.": linalg, "fft.": fft}
 # Torch's tables leave these out, though a mode sees them.
 _UNLISTED = (F.hardsigmoid, F.hardswish)
 
@@ -44,13 +38,15 @@ RESHAPING = frozenset(
 
 
 class Spelling(NamedTuple):
+    """The op that a function stands for, and how this way of writing it differs."""
+
     op: str
     in_place: bool = False
     reflected: bool = False  # As in `2 ** x`, where the tensor comes first in the call and second in the op.
 
 
 def spelling_of(function: Callable[..., Any]) -> Spelling:
-    if function is torch.Tensor.where:  # `x.where(condition, y)` is `where(condition, x, y)`.
+    if function is Tensor.where:  # `x.where(condition, y)` is `where(condition, x, y)`.
         return Spelling("where", reflected=True)
     return _spelling(getattr(function, "__name__", ""))
 

@@ -1,7 +1,6 @@
-"""Optimizers' step hooks."""
+"""Optimizers' step hooks. Torch tells a hook nothing about the `step` around it, so stack frames are asked."""
 
 import torch
-import torch.utils.checkpoint
 
 from gradsurgery._torch.frames import callers
 

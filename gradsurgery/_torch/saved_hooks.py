@@ -6,14 +6,13 @@ from types import CodeType
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 
 def code_that_saves() -> CodeType | None:
-    """For a pack hook to call: the Python function whose op is saving."""
+    """The Python function whose op is saving, for a pack hook to ask. Torch passes the hook only the tensor."""
     frame = sys._getframe(1).f_back
     return None if frame is None else frame.f_code
 

@@ -1,9 +1,11 @@
-"""What a `GradScaler` has done so far."""
+"""What a `GradScaler` has done so far.
+
+A scaler has no hooks and no registry, so one that we were not given is sought on the stack or among all objects.
+"""
 
 import gc
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 
 from gradsurgery._torch.backward import roots_of_running_backward
@@ -11,6 +13,7 @@ from gradsurgery._torch.frames import callers
 
 
 def stepped_by_scaler() -> bool:
+    """Whether the running optimizer step was called by an enabled scaler."""
     code = torch.amp.GradScaler.step.__code__
     return any(frame.f_code is code and frame.f_locals["self"].is_enabled() for frame in callers())
 
@@ -20,7 +23,7 @@ def backward_seems_scaled() -> bool:
     nodes = (getattr(root, "grad_fn", None) for root in roots_of_running_backward())
     if not any(node and node.name() == "MulBackward0" and node.next_functions[1][0] is None for node in nodes):
         return False
-    scalers = (one for one in gc.get_objects() if issubclass(type(one), torch.amp.GradScaler))
+    scalers = (found for found in gc.get_objects() if issubclass(type(found), torch.amp.GradScaler))
     return any(getattr(scaler, "_scale", None) is not None for scaler in scalers)
 
 

@@ -17,6 +17,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def offset(tensor: Tensor, dim: int) -> int:
+    """Where this rank's elements start along `dim`."""
     return shard_offsets(tensor)[dim] if is_sharded(tensor) else 0
 
 
@@ -29,8 +30,8 @@ def shard_count(tensor: Any) -> int:
 
 
 def layout(tensor: Any) -> object:
-    """Equal for tensors that are cut across the same ranks."""
-    return (tensor.device_mesh, tuple(one.is_replicate() for one in tensor.placements)) if is_sharded(tensor) else None
+    """A key that is equal for tensors that are cut across the same ranks."""
+    return (tensor.device_mesh, tuple(cut.is_replicate() for cut in tensor.placements)) if is_sharded(tensor) else None
 
 
 def whole(tensor: Any) -> Tensor:
@@ -56,9 +57,8 @@ def assign(target: Any, values: Tensor) -> None:
             values = values.narrow(dim, first if length else 0, length)
         part.copy_(values)
     elif target.is_sparse:
-        target.copy_(
-            values.to(target.dtype) if values.is_sparse else values.to(target.dtype).to_sparse(target.sparse_dim())
-        )
+        values = values.to(target.dtype)
+        target.copy_(values if values.is_sparse else values.to_sparse(target.sparse_dim()))
     elif values is not target:
         target.copy_(values)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
@@ -18,6 +17,7 @@ def with_unknown_sharers(tensors: Sequence[Tensor]) -> list[int]:
             return []
     except (RuntimeError, NotImplementedError):  # A sparse tensor has no storage.
         pass
-    dense = ((at, one) for at, one in enumerate(tensors) if type(one) is Tensor and not one.is_sparse)
+    dense = ((index, tensor) for index, tensor in enumerate(tensors) if type(tensor) is Tensor and not tensor.is_sparse)
+    bases = ((index, tensor) for index, tensor in dense if not tensor._is_view())
     # The storage's Python object counts as a user once it exists, so here it is made for all.
-    return [at for at, one in dense if not one._is_view() and _storage_users(one.untyped_storage()._cdata) > 2]
+    return [index for index, tensor in bases if _storage_users(tensor.untyped_storage()._cdata) > 2]

@@ -9,7 +9,7 @@ HALF = (torch.float16, torch.bfloat16)
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """In float32, unless it is wider already."""
+    """The tensor in float32, unless it is wider already."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -18,5 +18,5 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def form_of(value: object) -> str:
-    """For a message about what a user's function returned in place of a tensor of some shape."""
+    """A value's shape or type, for a message about what a user's function returned."""
     return f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

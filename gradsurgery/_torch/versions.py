@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")

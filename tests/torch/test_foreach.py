@@ -1,0 +1,26 @@
+"""Fails when torch changes a private name that `_torch/foreach.py` uses."""
+
+import pytest
+import torch
+
+from gradsurgery._torch.foreach import multiply_alike, multiply_each, norms_of_alike
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_norms_come_in_at_least_float32(dtype):
+    sizes = norms_of_alike([torch.tensor([3, -4], dtype=dtype), torch.full((4,), 2.0**15, dtype=dtype)])
+    assert (sizes.tolist(), sizes.dtype) == ([5, 2**16], torch.promote_types(dtype, torch.float32))
+
+
+@pytest.mark.parametrize("factor", [0.5, torch.tensor(0.5)])
+def test_tensors_of_several_dtypes_are_multiplied_in_place(factor):
+    tensors = [torch.ones(2, dtype=dtype) for dtype in (torch.float32, torch.float16, torch.float64, torch.float32)]
+    multiply_each(tensors, factor)
+    assert [tensor.tolist() for tensor in tensors] == [[0.5, 0.5]] * 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_factor_is_not_rounded_to_half_precision(dtype):
+    tensors = [torch.tensor(2.0**15, dtype=dtype)]
+    multiply_alike(tensors, torch.tensor(2.0**-28))
+    assert tensors[0].item() == 2.0**-13

@@ -1,0 +1,56 @@
+"""Fails when torch changes a private name that `_torch/modes.py` uses."""
+
+import torch
+
+from gradsurgery._torch.compiler import frame_compiler
+from gradsurgery._torch.modes import (
+    function_modes,
+    records_plainly,
+    set_grad_mode,
+    under_autocast,
+    under_torch_func,
+    unseen_by_modes,
+)
+
+
+def test_the_state_of_this_thread():
+    def state():
+        return len(function_modes()), under_autocast(), frame_compiler() is not None
+
+    assert state() == (0, False, False)
+    with torch.device("cpu"), torch.autocast("cpu"):
+        assert state() == (1, True, False)
+    with torch.no_grad():
+        set_grad_mode(True)
+        assert torch.is_grad_enabled()
+
+
+def test_when_autograd_records_plainly():
+    seen = [records_plainly()]
+    for unusual in (torch.no_grad(), torch.autograd.forward_ad.dual_level()):
+        with unusual:
+            seen.append(records_plainly())
+    torch.func.grad(lambda x: seen.append(records_plainly()) or x)(torch.ones(()))
+    assert seen == [True, False, False, False]
+
+
+def test_torch_func_is_noticed():
+    seen = [under_torch_func()]
+    torch.vmap(lambda x: seen.append(under_torch_func()) or x)(torch.ones(1))
+    assert seen == [False, True]
+
+
+def test_modes_are_listed_outermost_first_and_can_be_kept_from_seeing():
+    x, seen = torch.ones(1), []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    with Watching() as outer, torch.overrides.BaseTorchFunctionMode() as inner:
+        assert function_modes() == [outer, inner]
+        with unseen_by_modes():
+            torch.cos(x)
+        torch.sin(x)
+    assert seen == [torch.sin]

@@ -1,0 +1,31 @@
+"""Fails when torch changes a private name that `_torch/nodes.py` uses."""
+
+import torch
+from torch import nn
+
+from gradsurgery._torch.nodes import next_sequence_number, result_shape, saved_number, saved_slots, sequence_number
+from tests.torch.support import activation
+
+
+def test_nodes_are_numbered_in_the_order_they_were_made():
+    x, coming = activation(), next_sequence_number()
+    assert sequence_number(x.grad_fn) < coming == sequence_number(x.sin().grad_fn)
+
+
+def test_saved_slots_give_what_the_pack_hook_made():
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: "packed", lambda packed: None):
+        y = nn.functional.hardtanh(activation(), -1, 3)
+    assert list(saved_slots(y.grad_fn)) == [("self", "packed")]
+    assert saved_number(y.grad_fn, "max_val") == 3
+
+
+def test_a_node_knows_the_shape_of_its_result():
+    assert list(result_shape(activation().expand(2, 3).grad_fn)) == [2, 3]
+
+
+def test_slots_may_hold_several_tensors_and_are_gone_after_backward():
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], lambda packed: packed[0]):
+        y = activation().expand(2, 3)[torch.tensor([0]), torch.tensor([1])]
+    assert [name for name, _ in saved_slots(y.grad_fn)] == ["indices", "indices"]
+    y.sum().backward()
+    assert list(saved_slots(y.grad_fn)) == []
