@@ -21,10 +21,7 @@ class SurgeryWarning(UserWarning):
 
 
 class Problem(Exception):
-    """A cause and its fix, from code that does not know which rule it serves.
-
-    `path` holds the keys, below the rule, of the value at fault.
-    """
+    """A cause and its fix, from code that does not know its rule. `path` leads from the rule to the value at fault."""
 
     def __init__(self, message: str, *path: str | int) -> None:
         super().__init__(message)
@@ -57,8 +54,8 @@ def _pairs(text: str) -> set[tuple[str, str]]:
     return set(zip(f" {text}", f"{text} ", strict=True))
 
 
-def _distance(one: set[tuple[str, str]], other: set[tuple[str, str]]) -> float:
-    return len(one ^ other) / (len(one) + len(other))
+def _distance(first: set[tuple[str, str]], second: set[tuple[str, str]]) -> float:
+    return len(first ^ second) / (len(first) + len(second))
 
 
 def suggest(word: object, known: Iterable[str], *, otherwise: str | None = None) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -30,12 +29,12 @@ def build(name: str, args: dict[str, Any], matrix: Tensor) -> Any:
         from torchjd import aggregation
     except ImportError:
         raise Problem(f"{name!r} is an aggregator of TorchJD, which is not installed. {_INSTALL}", "with") from None
-    kind = next((getattr(aggregation, one) for one in dir(aggregation) if one.lower() == name), None)
+    kind = next((getattr(aggregation, member) for member in dir(aggregation) if member.lower() == name), None)
     if kind is None:
         raise Problem(f"the installed TorchJD has no {name!r}. {_INSTALL}", "with")
     defaults: dict[str, dict[str, Any]] = {"cagrad": {"c": 0.5}, "nashmtl": {"n_tasks": len(matrix)}}
     try:
-        options = {key: _option(one, matrix) for key, one in args.items()}
+        options = {key: _option(value, matrix) for key, value in args.items()}
         return kind(**defaults.get(name, {}) | options)
     except ImportError as error:
         raise Problem(f"{name!r} needs a package that is not installed: {error} {_INSTALL}", "with") from None
@@ -46,9 +45,9 @@ def build(name: str, args: dict[str, Any], matrix: Tensor) -> Any:
 
 
 def _option(value: Any, matrix: Tensor) -> Any:
-    """A list is a vector, and a quoted number a number."""
+    """One of `args` as TorchJD takes it: a list is a vector, and a quoted number a number."""
     if isinstance(value, (list, tuple)):
-        return matrix.new_tensor([_option(one, matrix) for one in value])
+        return matrix.new_tensor([_option(item, matrix) for item in value])
     for number in (int, float) if isinstance(value, str) else ():
         with contextlib.suppress(ValueError):
             return number(value)
@@ -56,7 +55,7 @@ def _option(value: Any, matrix: Tensor) -> Any:
 
 
 def try_out(name: str, args: dict[str, Any], heads: int) -> None:
-    """Some `args`, such as one weight for each head, are checked only when the aggregator runs."""
+    """Run the aggregator once, since some `args`, such as one weight for each head, are checked only then."""
     matrix = torch.eye(heads, device="cpu")
     _call(name, build(name, args, matrix), matrix, seed=0)
 
@@ -84,7 +83,7 @@ class Merger:
         merged = _call(self._name, aggregator, matrix, seed)
         for part, module in aggregator.named_modules():
             held = vars(module) | dict(module.named_buffers(recurse=False))
-            state[part] = {key: stored for key, one in held.items() if (stored := _stored(one)) is not None}
+            state[part] = {key: stored for key, value in held.items() if (stored := _stored(value)) is not None}
         return merged
 
     def _aggregator(self, matrix: Tensor) -> Any:
@@ -102,7 +101,7 @@ class Merger:
             case {"array": values}:
                 return values.cpu().numpy()
             case tuple():
-                return tuple(self._restored(one, matrix) for one in stored)
+                return tuple(self._restored(item, matrix) for item in stored)
             case "dtype" | "device":
                 return getattr(matrix, stored)
         return stored
@@ -131,9 +130,9 @@ def _call(name: str, aggregator: Any, matrix: Tensor, seed: int) -> Tensor:
         raise Problem(f"TorchJD's {name!r} failed on {len(matrix)} heads: {cause}. Check `args`.", "args") from error
 
 
-@contextmanager
+@contextlib.contextmanager
 def _own_stream(device: torch.device, seed: int) -> Iterator[None]:
-    """Some aggregators draw random numbers. They get a stream of their own, which a resumed run repeats."""
+    """A random stream of its own for an aggregator that draws numbers, which a resumed run repeats."""
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.default_generator.manual_seed(seed)
         if device.type != "cpu":

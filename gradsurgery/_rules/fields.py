@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
@@ -22,6 +22,7 @@ class Keys(BaseModel):
 
 
 def shown(value: Any) -> str:
+    """A value as a message quotes it."""
     if isinstance(value, (dict, list)):
         return "a list" if isinstance(value, list) else "a block of keys"
     return "nothing" if value is None else shortened(repr(str(value[:60]) if isinstance(value, str) else value), 60)
@@ -50,32 +51,23 @@ def _number(value: Any) -> float:
 
 
 def _bound(value: Any) -> float:
+    """A number that may be infinite, but not NaN."""
     number = _any_number(value)
     return number if math.isinf(number) else _number(value)
 
 
-def _positive(value: Any) -> float:
-    number = _number(value)
-    if number <= 0:
-        raise ValueError(f"must be positive, not {shown(value)}. To switch a rule off, set `enabled: false`.")
-    return number
+def _number_that(is_valid: Callable[[float], bool], demand: str, advice: str = "") -> BeforeValidator:
+    def validate(value: Any) -> float:
+        number = _number(value)
+        if not is_valid(number):
+            raise ValueError(f"must {demand}, not {shown(value)}.{advice}")
+        return number
 
-
-def _not_negative(value: Any) -> float:
-    number = _number(value)
-    if number < 0:
-        raise ValueError(f"must be 0 or more, not {shown(value)}.")
-    return number
-
-
-def _decay(value: Any) -> float:
-    number = _number(value)
-    if not 0 <= number <= 1:
-        raise ValueError(f"must lie between 0 and 1, not {shown(value)}.")
-    return number
+    return BeforeValidator(validate)
 
 
 def _whole(value: Any) -> int | None:
+    """The number as an int, or None if it has a fraction or is too large for a float to count exactly."""
     number = _number(value)
     if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.000", value.strip()):
         raise ValueError(f"is {shown(value)}, which could be {number:.0f} or {number * 1000:.0f}. Write one of these.")
@@ -91,7 +83,7 @@ def _integer(value: Any) -> int:
 
 def _steps(value: Any) -> int | str:
     if isinstance(value, str) and value.strip().endswith("%"):
-        match = _PERCENT.fullmatch(value.strip())
+        match = _PERCENT.fullmatch(value.strip().replace("\N{NO-BREAK SPACE}", " "))
         if match is None:
             raise ValueError(f"must be a percentage like 25% or 2.5%, not {shown(value)}.")
         return f"{match[1]}%"
@@ -146,7 +138,7 @@ def in_any_case(words: Iterable[str]) -> dict[str, Any]:
 
 
 def _looks(*schemas: dict[str, Any]) -> WithJsonSchema:
-    """How an editor's YAML reader may see a valid value."""
+    """The JSON Schema of a kind of value: each way in which an editor's YAML reader may see a valid one."""
     return WithJsonSchema({"anyOf": list(schemas)})
 
 
@@ -154,12 +146,15 @@ _QUOTED = {"type": "string", "pattern": r"^\s*[-+\u2212]?([0-9._]+([eE][-+]?[0-9
 _NUMBER = _looks({"type": "number"}, _QUOTED)
 _NAME = {"type": ["string", "number", "boolean"]}
 _NAMES = _looks(_NAME, {"type": "array", "items": _NAME})
+_POSITIVE = _number_that(lambda number: number > 0, "be positive", " To switch a rule off, set `enabled: false`.")
+_NOT_NEGATIVE = _number_that(lambda number: number >= 0, "be 0 or more")
+_DECAY = _number_that(lambda number: 0 <= number <= 1, "lie between 0 and 1")
 
 Number = Annotated[float, BeforeValidator(_number), _NUMBER]
 Bound = Annotated[float, BeforeValidator(_bound), _NUMBER]
-Positive = Annotated[float, BeforeValidator(_positive), _looks({"type": "number", "exclusiveMinimum": 0}, _QUOTED)]
-NotNegative = Annotated[float, BeforeValidator(_not_negative), _looks({"type": "number", "minimum": 0}, _QUOTED)]
-Decay = Annotated[float, BeforeValidator(_decay), _looks({"type": "number", "minimum": 0, "maximum": 1}, _QUOTED)]
+Positive = Annotated[float, _POSITIVE, _looks({"type": "number", "exclusiveMinimum": 0}, _QUOTED)]
+NotNegative = Annotated[float, _NOT_NEGATIVE, _looks({"type": "number", "minimum": 0}, _QUOTED)]
+Decay = Annotated[float, _DECAY, _looks({"type": "number", "minimum": 0, "maximum": 1}, _QUOTED)]
 Integer = Annotated[int, BeforeValidator(_integer), _looks({"type": "integer"}, _QUOTED)]
 Flag = Annotated[
     bool,

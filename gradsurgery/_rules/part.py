@@ -53,7 +53,9 @@ class Part(Keys):
             pairs = [(ends[0] + size * (ends[0] < 0), ends[1] + size * (ends[1] < 0))]
         else:
             outside = [index for index in self.indices if not -size <= index < size]
-            pairs = [] if outside else [(at, at + 1) for at in sorted({index % size for index in self.indices})]
+            pairs = (
+                [] if outside else [(start, start + 1) for start in sorted({index % size for index in self.indices})]
+            )
         if outside:
             raise Problem(
                 f"`slice` is out of range: {outside[0]} lies outside dimension {self.dim} of {tuple(shape)}.", "slice"
@@ -94,16 +96,14 @@ class Part(Keys):
         shards.local(tensor).index_copy_(self.dim, self.positions(tensor), values)
 
     def _changed_sparse(self, tensor: Tensor, positions: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-        dim, values = self.dim % tensor.dim(), tensor.values()
+        dim, indices, values = self.dim % tensor.dim(), tensor.indices(), tensor.values()
         if dim < tensor.sparse_dim():
-            chosen = torch.isin(tensor.indices()[dim], positions).view(-1, *[1] * (values.dim() - 1))
+            chosen = torch.isin(indices[dim], positions).view(-1, *[1] * (values.dim() - 1))
             values = torch.where(chosen, change(values), values)
         else:
             dim += 1 - tensor.sparse_dim()
             values = values.index_copy(dim, positions, change(values.index_select(dim, positions)))
-        return torch.sparse_coo_tensor(
-            tensor.indices(), values, tensor.shape, is_coalesced=True, check_invariants=False
-        )
+        return torch.sparse_coo_tensor(indices, values, tensor.shape, is_coalesced=True, check_invariants=False)
 
 
 @functools.lru_cache(maxsize=256)

@@ -19,6 +19,8 @@ _LONGEST = 500
 
 @dataclass(frozen=True)
 class Reference:
+    """The name that a rule gives for a function or codec, and the object that it stands for."""
+
     name: str
     target: Any = field(default=None, compare=False)  # None for a built-in, and in a disabled rule.
 
@@ -38,9 +40,10 @@ class Imports:
     wanted: bool = True
 
     def permits(self, module: object) -> bool:
-        return isinstance(module, str) and any(f"{module}.".startswith(f"{one}.") for one in self.allowed)
+        return isinstance(module, str) and any(f"{module}.".startswith(f"{package}.") for package in self.allowed)
 
     def load(self, module: str, attributes: str) -> Any:
+        """The object that `module:attributes` names, if every step to it stays within the allowed packages."""
         if not self.permits(module):
             raise ValueError(
                 f"names an object in {module!r}, and a rule file may import only what the program allows. "

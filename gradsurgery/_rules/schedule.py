@@ -18,7 +18,7 @@ BRANCH = "\0"  # Starts the name of a union's branch, which is no key of the fil
 
 
 def in_steps(count: int | str, total_steps: int | None) -> float:
-    """A percentage may fall between two steps."""
+    """A count of steps or a percentage of the run, in steps. A percentage may fall between two."""
     if isinstance(count, int):
         return count
     assert total_steps is not None

@@ -13,6 +13,8 @@ _FLOAT = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?|\.inf)|\.nan", re
 
 
 class Position(NamedTuple):
+    """A place in a file, counted from 1."""
+
     line: int
     column: int
 
@@ -32,17 +34,21 @@ class Unquoted(str):
 
 
 class Block(dict[str, Any]):
+    """A YAML mapping, with the position of each key."""
+
     def __init__(self) -> None:
-        self.marks: dict[Any, Position] = {}
+        self.positions: dict[Any, Position] = {}
 
 
 class Items(list[Any]):
+    """A YAML list, with the position of each item."""
+
     def __init__(self) -> None:
-        self.marks: dict[Any, Position] = {}
+        self.positions: dict[Any, Position] = {}
 
 
 class Document:
-    """Collects all problems of one file or mapping, so that one error can report them."""
+    """The tree of one file or mapping, and all problems found in it, so that one error can report them."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -51,20 +57,20 @@ class Document:
         self.problems: list[tuple[Position, str]] = []
 
     def label(self, path: Path) -> str:
-        """As in `rules.yaml:7:5: rule 'reverse'`."""
-        mark = self._mark(path)
-        where = self.name if mark is None else f"{self.name}:{mark.line}:{mark.column}"
+        """The start of a message about the value at `path`, as in `rules.yaml:7:5: rule 'reverse'`."""
+        position = self._position(path)
+        where = self.name if position is None else f"{self.name}:{position.line}:{position.column}"
         if len(path) > 1 and path[0] == "rules":
             return f"{where}: rule {shortened(str(path[1]))!r}{self.occasion}"
         return f"{where}: log" if len(path) > 1 and path[0] == "log" else where
 
     def report(self, path: Path, message: str) -> None:
         if not self.is_full:
-            self.problems.append((self._mark(path) or Position(0, 0), f"{self.label(path)}: {message}"))
+            self.problems.append((self._position(path) or Position(0, 0), f"{self.label(path)}: {message}"))
 
-    def report_at(self, mark: Position, message: str) -> None:
+    def report_at(self, position: Position, message: str) -> None:
         if not self.is_full:
-            self.problems.append((mark, f"{self.name}:{mark.line}:{mark.column}: {message}"))
+            self.problems.append((position, f"{self.name}:{position.line}:{position.column}: {message}"))
 
     @property
     def is_full(self) -> bool:
@@ -78,10 +84,11 @@ class Document:
         if lines:
             raise RuleError("\n".join(lines))
 
-    def _mark(self, path: Path) -> Position | None:
-        node, mark = self.tree, (Position(1, 1) if isinstance(self.tree, (Block, Items)) else None)
+    def _position(self, path: Path) -> Position | None:
+        """Where the value at `path` stands, or else the nearest one around it."""
+        node, position = self.tree, (Position(1, 1) if isinstance(self.tree, (Block, Items)) else None)
         for key in path:
-            if not isinstance(node, (Block, Items)) or key not in node.marks:
+            if not isinstance(node, (Block, Items)) or key not in node.positions:
                 break
-            node, mark = node[key], node.marks[key]  # type: ignore[index]
-        return mark
+            node, position = node[key], node.positions[key]  # type: ignore[index]
+        return position

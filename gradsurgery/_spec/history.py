@@ -18,31 +18,36 @@ from gradsurgery._spec.record import UNRECORDED
 
 VERSION = 1
 _MOST_BYTES, _MOST_VALUES = 32 * 2**20, 3_000_000
-_DUMPER: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
 class Revision(NamedTuple):
+    """The rules that hold from one step on."""
+
     step: int
     source: Recorded
     total_steps: int | None  # What 100% was, where the run was later given another length.
 
 
 class History(NamedTuple):
+    """A history file and its revisions, in the order of their steps."""
+
     path: str
     revisions: list[Revision]
 
     def at(self, step: int) -> Revision:
-        """The first revision also holds before its step."""
-        return next((one for one in reversed(self.revisions) if one.step <= step), self.revisions[0])
+        """The revision that holds at `step`. The first also holds before its own step."""
+        return next((revision for revision in reversed(self.revisions) if revision.step <= step), self.revisions[0])
 
 
-class _Dumper(_DUMPER):  # type: ignore[misc]
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    """A YAML writer that repeats a value where PyYAML would write an alias."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
 
 def _text(dumper: Any, value: str) -> Any:
-    """Quoted wherever our reader would take it for a number, which PyYAML does not for `1e-3`."""
+    """A string's YAML node, quoted wherever our reader would take it for a number, as PyYAML does not for `1e-3`."""
     style = '"' if "\n" in value else None if Unquoted(value).guessed() == value else "'"
     return dumper.represent_scalar("tag:yaml.org,2002:str", value, style)
 
@@ -51,14 +56,13 @@ _Dumper.add_representer(str, _text)
 
 
 def _content(revisions: list[dict[str, Any]]) -> bytes:
-    """In ASCII and without folded lines, since our reader tidies odd spaces and indents, as editors leave them."""
-    return yaml.dump(
-        {"version": VERSION, "revisions": revisions}, Dumper=_Dumper, sort_keys=False, width=2**30
-    ).encode()
+    """The file's bytes: in ASCII and without folded lines, since our reader tidies odd spaces and indents."""
+    history = {"version": VERSION, "revisions": revisions}
+    return yaml.dump(history, Dumper=_Dumper, sort_keys=False, width=2**30).encode()
 
 
 def keep_other_history(path: str, revisions: list[dict[str, Any]]) -> None:
-    """Some loggers give all runs one folder. Edits that these revisions do not continue are nowhere else."""
+    """Move aside a history whose edits these revisions do not continue. Some loggers give all runs one folder."""
     system, path = fsspec.core.url_to_fs(path)
     found = system.cat_file(path) if system.isfile(path) else b""
     if found.count(b"\n- step:") > 1 and not _content(revisions).startswith(found):
@@ -67,7 +71,7 @@ def keep_other_history(path: str, revisions: list[dict[str, Any]]) -> None:
 
 
 def write_history(path: str, revisions: list[dict[str, Any]]) -> None:
-    """A kill leaves the old file or the new one, never half of either."""
+    """Write the file so that a kill leaves the old one or the new one, never half of either."""
     content = _content(revisions)
     system, path = fsspec.core.url_to_fs(path)
     system.makedirs(os.path.dirname(path), exist_ok=True)
@@ -87,7 +91,7 @@ def write_history(path: str, revisions: list[dict[str, Any]]) -> None:
 
 
 def read_history(path: "str | os.PathLike[str]", allowed: tuple[str, ...] = ()) -> History:
-    """Raises every problem that shows without a model, such as an object that cannot be imported."""
+    """The history in a file. Raises every problem that shows without a model, such as an import that fails."""
     document = Document(os.fspath(path))
     try:
         content = text.decode(text.read_bytes(os.path.expanduser(path), _MOST_BYTES))
@@ -97,22 +101,17 @@ def read_history(path: "str | os.PathLike[str]", allowed: tuple[str, ...] = ()) 
         if parse(content, document, most_values=_MOST_VALUES, extra_depth=3):
             _check(document)
     document.raise_problems()
-    revisions = [
-        Revision(
-            int(one["step"]),
-            Recorded(document.name, _typed(one["config"]), f" (from step {one['step']})"),
-            _typed(one.get("total_steps")),
-        )
-        for one in document.tree["revisions"]
-    ]
-    for revision in revisions:
-        document.problems += load(revision.source, allowed).document.problems
+    revisions = []
+    for entry in document.tree["revisions"]:
+        source = Recorded(document.name, _typed(entry["config"]), f" (from step {entry['step']})")
+        revisions.append(Revision(int(entry["step"]), source, _typed(entry.get("total_steps"))))
+        document.problems += load(source, allowed).document.problems
     document.raise_problems()
     return History(os.path.realpath(os.path.expanduser(path)), revisions)
 
 
 def _typed(node: Any) -> Any:
-    """In place, to keep the lines. A history has quotes on all text that could be taken for anything else."""
+    """The tree with its unquoted scalars typed, in place to keep the lines. A history quotes all ambiguous text."""
     if isinstance(node, (dict, list)):
         for key in list(node) if isinstance(node, dict) else range(len(node)):
             node[key] = _typed(node[key])
@@ -131,19 +130,17 @@ def _check(document: Document) -> None:
         document.report((), message)
         return
     last = 0
-    for at, revision in enumerate(revisions):
+    for index, revision in enumerate(revisions):
+        path = ("revisions", index)
         step = str(revision.get("step")) if isinstance(revision, dict) else ""
         if not (step.isascii() and step.isdigit() and len(step) < 19) or not isinstance(revision.get("config"), dict):
-            document.report(("revisions", at), "a revision needs a `step` and a `config`. Restore the original file.")
+            document.report(path, "a revision needs a `step` and a `config`. Restore the original file.")
         elif not re.fullmatch("[1-9][0-9]{0,17}", str(revision.get("total_steps", 1))):
-            document.report(("revisions", at), "`total_steps` must be a count of steps. Restore the original file.")
+            document.report(path, "`total_steps` must be a count of steps. Restore the original file.")
         elif int(step) < last:
-            document.report(("revisions", at), f"step {step} comes after step {last}. Put the revisions in order.")
+            document.report(path, f"step {step} comes after step {last}. Put the revisions in order.")
         elif UNRECORDED in repr(revision["config"]):
-            message = (
-                "a rule's `args` held an object, or a key that is not text, which a file cannot store. "
-                "Give plain values, or rerun the program."
-            )
-            document.report(("revisions", at), message)
+            cause = "a rule's `args` held an object, or a key that is not text, which a file cannot store."
+            document.report(path, f"{cause} Give plain values, or rerun the program.")
         else:
             last = int(step)

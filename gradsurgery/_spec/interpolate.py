@@ -13,7 +13,7 @@ from omegaconf.grammar_visitor import GrammarVisitor
 from gradsurgery._errors import Problem, shortened, suggest
 from gradsurgery._spec import limits
 from gradsurgery._spec.document import Block, Document, Items, Path, Unquoted
-from gradsurgery._spec.limits import PastLimit
+from gradsurgery._spec.text import Unreadable
 
 _REFERENCE = re.compile(r"\$\{(\.*\w[\w-]*(?:\.\w[\w-]*)*)\}")
 _RUNAWAY = "`${...}` expands past the limit. Does it repeat other references, level on level?"
@@ -58,8 +58,9 @@ def value_at(root: Any, path: Path) -> Any:
 
 
 class Resolver:
+    """Resolves the values of one document, within the limits. What is at `home` in `root` is its value at `place`."""
+
     def __init__(self, root: Any, home: Path, document: Document, place: Path = ()) -> None:
-        """What stands at `home` in `root` is the document's value at `place`."""
         self._root, self._home, self._document, self._place = root, home, document, place
         self._resolved: dict[tuple[Path, int], tuple[Any, int]] = {}
         self._open: list[Path] = []
@@ -94,7 +95,7 @@ class Resolver:
         if is_argument and type(value) not in (dict, list, tuple):
             return value
         if depth >= limits.DEPTH:
-            raise PastLimit(limits.TOO_DEEP, place)
+            raise Unreadable(limits.TOO_DEEP, place)
         given = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
         items = {key: self.resolve(item, (*path, key), depth + 1) for key, item in given.items()}
         if is_argument and all(items[key] is item for key, item in given.items()):
@@ -102,13 +103,14 @@ class Resolver:
         return items if isinstance(value, Mapping) else (tuple if isinstance(value, tuple) else list)(items.values())
 
     def _in_document(self, path: Path) -> Path:
+        """Where a problem is reported: at the value whose references led to `path`."""
         return (*self._place, *(self._open[0] if self._open else path)[len(self._home) :])
 
     def _grow(self, size: int, path: Path) -> None:
         self._size += size
         if self._size > 2 * limits.VALUES:
             too_many = f"the rules are past the limit of {limits.VALUES:,} values. Shorten them."
-            raise PastLimit(_RUNAWAY if self._resolved or self._open else too_many, self._in_document(path))
+            raise Unreadable(_RUNAWAY if self._resolved or self._open else too_many, self._in_document(path))
 
     def _interpolated(self, text: str, path: Path, depth: int) -> Any:
         if text == _TO_BE_GIVEN:
@@ -123,17 +125,17 @@ class Resolver:
         self._open.append(path)
         try:
             if len(self._open) > limits.REFERENCE_CHAIN:
-                raise PastLimit(_RUNAWAY, self._in_document(path))
+                raise Unreadable(_RUNAWAY, self._in_document(path))
             value = self._joined(text, path, depth)
         except RecursionError:
-            raise PastLimit(_RUNAWAY, self._in_document(path)) from None
+            raise Unreadable(_RUNAWAY, self._in_document(path)) from None
         finally:
             self._open.pop()
         self._resolved[path, depth] = value, self._size - before
         return value
 
     def _joined(self, text: str, path: Path, depth: int) -> Any:
-        """Plain references, alone or within text, need no parser."""
+        """The value of a text with `${...}` in it. Plain references, alone or within text, need no parser."""
         parts = _REFERENCE.split(text)
         if "\\" in text or any("${" in part for part in parts):
             return self._evaluate(text, path, depth)
@@ -141,6 +143,8 @@ class Resolver:
         return parts[1] if len(parts) == 3 and parts[0] == parts[2] == "" else "".join(map(str, parts))
 
     def _evaluate(self, text: str, path: Path, depth: int, rule: str = "configValue") -> Any:
+        """The value of a text by OmegaConf's grammar, with only `oc.env` and `oc.decode` as resolvers."""
+
         def on_reference(key: Any, memo: Any) -> Any:
             return self._look_up(getattr(key, "raw", key), path, depth)  # A string before OmegaConf 2.4.
 
@@ -168,7 +172,7 @@ class Resolver:
             self._parsed += len(text)
             if self._parsed > limits.PARSED_CHARACTERS or _deepest_bracket(text) > limits.DEPTH:
                 message = "there is more `${...}` here than the limit allows. Put repeated parts under `vars`."
-                raise PastLimit(message, self._in_document(path))
+                raise Unreadable(message, self._in_document(path))
             mode = "DEFAULT_MODE" if rule == "configValue" else "VALUE_MODE"
             self._trees[text, rule] = grammar_parser.parse(str(text), rule, mode)
         self._grow(3 * len(text), path)  # Walking the tree is slow too.
@@ -195,7 +199,7 @@ class Resolver:
         for name in names:
             if not resolved and (OmegaConf.is_config(value) or (isinstance(value, str) and "${" in value)):
                 value, resolved = self.resolve(value, found, depth), True
-            keys: Any = value if isinstance(value, Mapping) else _positions(value)
+            keys: Any = value if isinstance(value, Mapping) else _indices(value)
             step = int(name) if name.isdecimal() and len(name) < 10 and int(name) in keys else name
             if (isinstance(keys, range) and step is name) or step not in keys:
                 known = map(str, itertools.islice(keys, 100))
@@ -209,13 +213,10 @@ def _dotted(path: Path) -> str:
     return shortened(".".join(shortened(str(key)) for key in path))
 
 
-def _positions(value: Any) -> range:
+def _indices(value: Any) -> range:
     return range(len(value) if isinstance(value, (list, tuple)) else 0)
 
 
 def _deepest_bracket(text: str) -> int:
-    depth = deepest = 0
-    for character in text:
-        depth = max(0, depth + (character in "{[") - (character in "}]"))
-        deepest = max(deepest, depth)
-    return deepest
+    changes = ((character in "{[") - (character in "}]") for character in text)
+    return max(itertools.accumulate(changes, lambda depth, change: max(0, depth + change), initial=0))

@@ -8,11 +8,3 @@ PARSED_CHARACTERS = 20_000  # In distinct strings that need OmegaConf's parser, 
 REFERENCE_CHAIN = 40
 
 TOO_DEEP = f"the nesting is deeper than the limit of {DEPTH} levels. Flatten it."
-
-
-class PastLimit(Exception):
-    """Reading stops here, since going on is what the limit is there to prevent."""
-
-    def __init__(self, message: str, path: tuple[str | int, ...] = ()) -> None:
-        super().__init__(message)
-        self.path = path

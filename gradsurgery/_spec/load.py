@@ -24,7 +24,7 @@ Rules = str | os.PathLike[str] | Mapping[str, Any] | DictConfig | None
 
 @dataclass(frozen=True)
 class RuleFile:
-    """A path that outlasts a change of folder. `data` is its content, where that was read already."""
+    """A rule file, by a path that outlasts a change of folder. `data` is its content, where that was read already."""
 
     name: str
     path: str
@@ -49,7 +49,7 @@ Source = RuleFile | Recorded | Mapping[str, Any] | DictConfig
 
 @dataclass
 class Spec:
-    """All that was valid. The problems with the rest wait in `document` for those that a model reveals."""
+    """The valid rules and `log` block. The problems with the rest wait in `document` for those that a model reveals."""
 
     document: Document
     rules: dict[str, Rule] = field(default_factory=dict)
@@ -83,21 +83,13 @@ def load(source: Source, allowed: tuple[str, ...] = ()) -> Spec:
 
 
 def read(source: Source) -> tuple[Document, dict[str, Any]]:
-    """The resolved values. Those of a file are plain data, which one rank can send to the others."""
+    """A source's document and resolved values. Those of a file are plain data, which one rank can send to others."""
     document = Document(source.name if isinstance(source, (RuleFile, Recorded)) else "<rules>")
     try:
         return document, _values(source, document)
     except text.Unreadable as error:
-        document.report((), str(error))
-    except limits.PastLimit as error:
         document.report(error.path, str(error))
     return document, {}
-
-
-def spec_of(document: Document, values: dict[str, Any], allowed: tuple[str, ...]) -> Spec:
-    spec = Spec(document)
-    _fill(spec, values, allowed)
-    return spec
 
 
 def _values(source: Source, document: Document) -> dict[str, Any]:
@@ -128,19 +120,19 @@ def _values(source: Source, document: Document) -> dict[str, Any]:
     return {key: resolver.resolve(top[key], (*home, key), 1) for key in wanted}
 
 
-def _fill(spec: Spec, values: dict[str, Any], allowed: tuple[str, ...]) -> None:
-    document = spec.document
+def spec_of(document: Document, values: dict[str, Any], allowed: tuple[str, ...]) -> Spec:
     version = values.get("version", VERSION)
     if version is not FAILED and str(version) not in (f"{VERSION}", f"{VERSION}.0"):
         message = f"this gradsurgery reads version {VERSION}, not {shown(version)}. Upgrade it, or correct the version."
         document.report(("version",), message)
-        return
-    spec.log = log_from(values.get("log"), document)
+        return Spec(document)
+    spec = Spec(document, log=log_from(values.get("log"), document))
     rules = values.get("rules", {})
     if isinstance(rules, dict) and len(rules) <= limits.RULES:
         _fill_rules(spec, rules, allowed)
     elif rules is not FAILED:
         document.report(("rules",), _why_not_rules(rules))
+    return spec
 
 
 def _why_not_rules(rules: Any) -> str:

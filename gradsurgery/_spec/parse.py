@@ -1,4 +1,7 @@
-"""From YAML text to a tree that knows its lines, with scalars left as they were typed."""
+"""From YAML text to a tree that knows its lines, with scalars left as they were typed.
+
+The tree is built from the parser's events, so no tag runs code, and a limit stops the reading as soon as it is passed.
+"""
 
 import re
 from collections.abc import Iterator
@@ -9,42 +12,39 @@ import yaml
 from gradsurgery._errors import shortened
 from gradsurgery._spec import limits
 from gradsurgery._spec.document import Block, Document, Items, Position, Unquoted
-from gradsurgery._spec.text import UNDECODED
+from gradsurgery._spec.text import NO_BREAK_SPACE, UNDECODED
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _CORE_TAG = re.compile(r"!|tag:yaml.org,2002:(str|int|float|bool|null|map|seq)")
+_SYNTAX_IN_QUOTES = re.compile(r"""\n\s+|\$\{[^}'"]*""")  # The indent of a further line, and the inside of `${...}`.
 # The first that matches the offending line explains a syntax error.
 _HINTS = [
     (r"^ *\t", "It is indented with a tab, which YAML forbids. Indent with spaces."),
     (r"^\s*[\w-]+(:[^\s:]|\s*=|\uff1a)", "A key ends with a colon and a space, as in `factor: 0.5`."),
     (r"^```", "It has the fence of a Markdown block. Remove the lines with backticks."),
     (r"^(<{7}|={7}|>{7})", "It has the markers of a merge conflict. Resolve the conflict."),
-    (
-        r"(^|[:\-\[,] *)\*(?![\w-]+ *([,\]}#]|$))",
-        "An unquoted `*` starts an alias. Put the pattern in quotes.",
-    ),
-    (
-        r"[{\[].*(\$\{|[\w.]\[)|: *\[[\d-]+\]\S",
-        "Put a value with `${...}` or a range like `[0-3]` in quotes here.",
-    ),
+    (r"(^|[:\-\[,] *)\*(?![\w-]+ *([,\]}#]|$))", "An unquoted `*` starts an alias. Put the pattern in quotes."),
+    (r"[{\[].*(\$\{|[\w.]\[)|: *\[[\d-]+\]\S", "Put a value with `${...}` or a range like `[0-3]` in quotes here."),
 ]
 
 
 class _Stop(Exception):
+    """A problem at one event that ends the parsing."""
+
     def __init__(self, event: Any, message: str) -> None:
         super().__init__(message)
-        self.mark = _mark(event.start_mark)
+        self.position = _position(event.start_mark)
 
 
 def parse(text: str, document: Document, *, most_values: int = limits.VALUES, extra_depth: int = 0) -> bool:
     """Fill `document.tree`, and say whether that worked."""
     try:
-        document.tree = _Builder(yaml.parse(text, _LOADER), document, most_values, limits.DEPTH + extra_depth).stream()
+        document.tree = _Builder(_events(text), document, most_values, limits.DEPTH + extra_depth).stream()
     except _Stop as stop:
-        document.report_at(stop.mark, str(stop))
+        document.report_at(stop.position, str(stop))
     except yaml.MarkedYAMLError as error:
-        _report_syntax(error, text.split("\n"), document)
+        document.report_at(*_syntax_problem(error, text.replace(NO_BREAK_SPACE, " ").split("\n")))
     except (yaml.YAMLError, ValueError) as error:
         document.report((), f"this is not valid YAML: {error}")
     else:
@@ -52,30 +52,51 @@ def parse(text: str, document: Document, *, most_values: int = limits.VALUES, ex
     return False
 
 
-def _mark(mark: Any) -> Position:
+def _events(text: str) -> Iterator[Any]:
+    """YAML's events. A no-break space, which a copy from a web page brings, counts as a space except in quotes."""
+    events: Iterator[Any] = yaml.parse(text.replace(NO_BREAK_SPACE, " "), _LOADER)
+    for event in events:
+        is_quoted = getattr(event, "style", None) in ("'", '"')
+        if is_quoted and NO_BREAK_SPACE in (typed := text[event.start_mark.index : event.end_mark.index]):
+            event.value = _quoted_value(typed)
+        yield event
+
+
+def _quoted_value(typed: str) -> str:
+    """The value of a quoted scalar, with those of its no-break spaces that are text and not syntax."""
+    quoted = re.sub(r"\A([&!]\S*|#.*|\s)*", "", typed)  # An event's span includes its anchor and tag.
+    quoted = _SYNTAX_IN_QUOTES.sub(lambda syntax: syntax[0].replace(NO_BREAK_SPACE, " "), quoted)
+    if quoted.startswith('"'):  # YAML spells an escaped no-break space `\_`.
+        quoted = re.sub(r"\\.", lambda escape: escape[0].replace(NO_BREAK_SPACE, "_"), quoted)
+    return yaml.load(quoted, _LOADER)
+
+
+def _position(mark: Any) -> Position:
     return Position(1, 1) if mark is None else Position(mark.line + 1, mark.column + 1)
 
 
-def _report_syntax(error: yaml.MarkedYAMLError, lines: list[str], document: Document) -> None:
-    mark = _mark(error.problem_mark)
+def _syntax_problem(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[Position, str]:
+    position = _position(error.problem_mark)
     if "nesting depth" in str(error.problem):  # The scanner looks ahead, and has a limit of its own.
-        document.report_at(mark, limits.TOO_DEEP)
-        return
-    start = _mark(error.context_mark) if error.context_mark else mark
+        return position, limits.TOO_DEEP
+    start = _position(error.context_mark) if error.context_mark else position
     if "expected ':'" in str(error.problem):  # Noticed only at the next key.
-        mark = start
-    line = lines[min(mark.line, len(lines)) - 1][:1000]
+        position = start
+    line = lines[min(position.line, len(lines)) - 1][:1000]
     hint = next((hint for pattern, hint in _HINTS if re.search(pattern, line)), None)
     if hint is None:
-        span = "this line and the one above" if start.line == mark.line else f"lines {start.line} to {mark.line}"
+        span = (
+            "this line and the one above" if start.line == position.line else f"lines {start.line} to {position.line}"
+        )
         hint = f"Check the indentation, the space after each colon, and the brackets and quotes of {span}."
-    document.report_at(mark, f"this is not valid YAML: {error.problem}. {hint}")
+    return position, f"this is not valid YAML: {error.problem}. {hint}"
 
 
 class _Builder:
+    """Builds the tree from events, and counts its size and depth as if each alias were written out."""
+
     def __init__(self, events: Iterator[Any], document: Document, most_values: int, deepest: int) -> None:
-        self._deepest = deepest
-        self._events, self._document, self._most_values = events, document, most_values
+        self._events, self._document, self._most_values, self._deepest = events, document, most_values, deepest
         self._anchors: dict[str, tuple[Any, int, int]] = {}  # Each one's value, size and levels of nesting.
         self._count = self._reached = 0
 
@@ -102,11 +123,8 @@ class _Builder:
 
     def _alias(self, event: Any, path: tuple[str, ...]) -> Any:
         if event.anchor not in self._anchors:
-            raise _Stop(
-                event,
-                f"`*{shortened(event.anchor)}` is an alias, and no anchor of that name is complete before it. "
-                "If it is a pattern, put it in quotes.",
-            )
+            cause = f"`*{shortened(event.anchor)}` is an alias, and no anchor of that name is complete before it."
+            raise _Stop(event, f"{cause} If it is a pattern, put it in quotes.")
         value, size, levels = self._anchors[event.anchor]
         self._grow(event, size, len(path) + levels)
         return value
@@ -140,7 +158,7 @@ class _Builder:
     def _items(self, path: tuple[str, ...]) -> Items:
         items = Items()
         while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
-            items.marks[len(items)] = _mark(event.start_mark)
+            items.positions[len(items)] = _position(event.start_mark)
             items.append(self._node(event, (*path, "")))
         return items
 
@@ -148,22 +166,21 @@ class _Builder:
         block = Block()
         merged: set[str] = set()
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
-            typed, mark = self._node(event, (*path, "")), _mark(event.start_mark)
+            typed, position = self._node(event, (*path, "")), _position(event.start_mark)
             if isinstance(typed, (Block, Items)):
                 raise _Stop(event, "a key must be a plain name. Put it in quotes.")
-            key = getattr(event, "value", "null") if typed is None else str(typed)
+            key = getattr(event, "value", "null") if typed is None else str(typed).replace(NO_BREAK_SPACE, " ")
             value = self._node(next(self._events), (*path, key))
             if key == "<<" and isinstance(typed, Unquoted):
                 self._merge(event, block, value, merged)
             elif key in block and key not in merged:
                 what = "rule name" if path == ("rules",) else "key"
-                first = block.marks[key].line
-                self._document.report_at(
-                    mark, f"duplicate {what} {shortened(key)!r}, first on line {first}. Rename or remove one."
-                )
+                first = block.positions[key].line
+                message = f"duplicate {what} {shortened(key)!r}, first on line {first}. Rename or remove one."
+                self._document.report_at(position, message)
             else:
                 merged.discard(key)
-                block[key], block.marks[key] = value, mark
+                block[key], block.positions[key] = value, position
         return block
 
     def _merge(self, event: Any, block: Block, value: Any, merged: set[str]) -> None:
@@ -173,4 +190,4 @@ class _Builder:
             for key in other:
                 if key not in block:
                     merged.add(key)
-                    block[key], block.marks[key] = other[key], other.marks[key]
+                    block[key], block.positions[key] = other[key], other.positions[key]

@@ -1,7 +1,7 @@
 """From a file's bytes to its text, however an editor saved it."""
 
-import codecs
 import contextlib
+import json
 import os
 import re
 from pathlib import Path
@@ -10,18 +10,17 @@ from gradsurgery._errors import suggest
 from gradsurgery._spec import limits
 
 UNDECODED = "\N{REPLACEMENT CHARACTER}"
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 # What YAML forbids, and the rare characters that it takes for line breaks.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 
 class Unreadable(Exception):
-    pass
+    """A problem that ends the reading, such as a missing file or a limit passed. `path` leads to the value at fault."""
+
+    def __init__(self, message: str, path: tuple[str | int, ...] = ()) -> None:
+        super().__init__(message)
+        self.path = path
 
 
 def read_bytes(path: str, most: int = limits.FILE_BYTES) -> bytes:
@@ -44,11 +43,7 @@ def read_bytes(path: str, most: int = limits.FILE_BYTES) -> bytes:
 
 
 def decode(data: bytes) -> str:
-    """Bytes that are not UTF-8 become UNDECODED: harmless in a comment, and refused anywhere else."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2] and b"\0" in data[2:4]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    text = data.decode(encoding, errors="replace").replace("\ufeff", "").rstrip("\x1a")
+    """The text, with plain line ends. Bad bytes become UNDECODED: harmless in a comment, and refused anywhere else."""
+    text = data.decode(json.detect_encoding(data), errors="replace").replace("\ufeff", "").rstrip("\x1a")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    text = text.replace("\N{NO-BREAK SPACE}", " ")  # What a copy from a web page brings.
-    return _UNPRINTABLE.sub(UNDECODED, re.sub(r"(?m)^[ \t]+(?=#|$)", "", text))
+    return _UNPRINTABLE.sub(UNDECODED, re.sub(rf"(?m)^[ \t{NO_BREAK_SPACE}]+(?=#|$)", "", text))

@@ -11,7 +11,11 @@ MEANING = {"rules": {"r": {"kind": "scale", "input": "head", "factor": -0.5}}}
 ALIKE = {
     "clean": CLEAN,
     "bom": CLEAN.encode("utf-8-sig"),
-    **{name: CLEAN.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    **{name: CLEAN.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")},
+    "big-endian with a bom": f"\ufeff{CLEAN}".encode("utf-16-be"),
+    "bom in mid-file": CLEAN.replace("    input", "\ufeff    input"),
+    "ctrl-z": f"{CLEAN}\x1a",
+    "crcrlf": CLEAN.replace("\n", "\r\r\n"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "document marks": f"---\n{CLEAN}...\n",
@@ -24,6 +28,10 @@ ALIKE = {
     "gbk": f"# \u68af\u5ea6\n{CLEAN}".encode("gbk"),
     "line separator in a comment": f"{CLEAN}    # was\u2028    enabled: false\n",
     "no-break spaces": CLEAN.replace(" ", "\u00a0"),
+    "no-break spaces in a list": "vars:\n-\u00a0[a,\u00a0head]\n" + CLEAN.replace("head", "${vars.0.1}"),
+    "no-break space before a comment": CLEAN.replace("head", "head\u00a0# note\n\u00a0\t# more"),
+    "no-break spaces around quotes": CLEAN.replace(" head", "\u00a0'head'\u00a0"),
+    "no-break spaces between apostrophes": f"# it's\n{CLEAN}# it's\n".replace(" ", "\u00a0"),
     "tab before a comment": CLEAN.replace("    input", "\t# note\n    input"),
     "capital": CLEAN.replace("scale", "Scale"),
     **{number: CLEAN.replace("-0.5", number) for number in ("-.5", "-5e-1", "-5E-1", "'-0.5'", "\u22120.5")},
@@ -55,6 +63,33 @@ def test_arguments_of_a_function_get_types():
     assert repr(arguments) == repr({"a": 1, "b": 0.001, "c": True, "d": "1", "e": [-0.5, "x"], "f": None})
 
 
+# Each `~` stands for a no-break space.
+SPACED = {
+    "'a~b'": "a~b",
+    '"~a~"': "~a~",
+    "'it''s~é😀~b'": "it's~é😀~b",
+    "[it's~a,~'b~c',~it's~d]": ["it's a", "b~c", "it's d"],
+    "&a~!!str~# it's\n~~~~~~~'a~b'": "a~b",
+    "'a~b\n~~~~~~~c\n~~\n~~~~~~~d'": "a~b c\nd",
+    r'"a\~b\\~c"': r"a~b\~c",
+    r"'a\~b'": r"a\~b",
+    "|\n~~~~~~~~'a~b'": "'a b'\n",
+    '"a~${oc.env:NOT_SET,~b}~c"': "a~b~c",
+    "{'a~b':~'c~d'}": {"a b": "c~d"},
+}
+
+
+@pytest.mark.parametrize(("typed", "value"), SPACED.items())
+def test_a_no_break_space_is_kept_only_in_a_quoted_value(typed, value):
+    lines = "input:~a~# 😀 it's", "enabled: no", "with: mine:f", "args:", f"~~text:~{typed}"
+    arguments = loaded(rule_file(*lines, kind="transform").replace("~", "\u00a0"))["rules"]["r"]["args"]
+    assert json.dumps(arguments["text"]) == json.dumps(value).replace("~", r"\u00a0")
+
+
+def test_a_quoted_percentage_may_have_a_no_break_space():
+    assert loaded(f"{CLEAN}    until_step: '25\u00a0%'")["rules"]["r"]["until_step"] == "25%"
+
+
 REFUSED = {
     "comma": (CLEAN.replace("-0.5", "0,5"), 5, "has a comma"),
     "comma in braces": ("rules:\n  r: {kind: scale, input: a, factor: 0,5}", 2, "number with a comma"),
@@ -66,6 +101,7 @@ REFUSED = {
     "duplicate rule": (CLEAN + "  r: {kind: freeze, parameter: a}\n", 6, "duplicate rule name 'r', first on line 2"),
     "tab": (CLEAN.replace("    input", "\tinput"), 4, "indented with a tab"),
     "star": (CLEAN.replace("head", "*.weight"), 4, "Put the pattern in quotes"),
+    "star after a no-break space": (CLEAN.replace(" head", "\u00a0*.weight"), 4, "Put the pattern in quotes"),
     "stars": (CLEAN.replace("head", "**.weight"), 4, "Put the pattern in quotes"),
     "star in a list": (CLEAN.replace("head", "[a, *.b]"), 4, "Put the pattern in quotes"),
     "star and a word": (CLEAN.replace("head", "*norm"), 4, "put it in quotes"),
