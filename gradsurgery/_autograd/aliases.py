@@ -26,12 +26,16 @@ _STALE = "gradsurgery.stale"
 
 
 class _Staleness(NamedTuple):
+    """The note on a node, one of whose outputs has gone stale."""
+
     output: int
     since: int  # Nodes from this sequence number on read a value that the history does not explain.
     label: str
 
 
 class _Family:
+    """Tensors that share one memory, as they were at the last review."""
+
     __slots__ = ("label", "members", "reviewed_at", "version")
 
     def __init__(self, tensor: Tensor, label: str) -> None:
@@ -42,6 +46,8 @@ class _Family:
 
 
 class _Member(weakref.ref[Tensor]):
+    """One tensor of a family, with its history at the last review."""
+
     __slots__ = ("family", "key", "node", "output", "stale")
     family: _Family
     key: int

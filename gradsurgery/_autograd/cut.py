@@ -91,6 +91,8 @@ class Fan(Function):
 
 
 class _Rebase(Function):
+    """An in-place op that changes no element, and sends the whole gradient to `current`."""
+
     @staticmethod
     def forward(ctx: Any, stale: Tensor, current: Tensor) -> Tensor:
         ctx.mark_dirty(stale)

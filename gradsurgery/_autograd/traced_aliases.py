@@ -26,6 +26,8 @@ _VIEW = re.compile(
 
 @dataclass
 class _Member:
+    """One of the tensors that would share a memory in eager mode, with its history at the last review."""
+
     tensor: Tensor
     node: Node = None
     output: int = 0

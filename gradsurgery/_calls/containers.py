@@ -49,7 +49,7 @@ def mutables_in(value: Any, path: Path = ()) -> list[tuple[Path, Any]]:
     is_fixed = (
         is_frozen or isinstance(value, tuple) or (isinstance(value, Mapping) and not isinstance(value, MutableMapping))
     )
-    below = [one for key, item in entries_of(value) for one in mutables_in(item, (*path, key))]
+    below = [found for key, item in entries_of(value) for found in mutables_in(item, (*path, key))]
     return below if is_fixed else [(path, value), *below]
 
 

@@ -18,7 +18,7 @@ def replaced(value: Any, changes: Found, copies: list[tuple[Any, Any]] | None = 
     for path, tensor in changes:
         below.setdefault(path[0], []).append((path[1:], tensor))
     items = {key: replaced(item_of(value, key), rest, copies, keep) for key, rest in below.items()}
-    if any(value is one for one in keep):
+    if any(value is kept for kept in keep):
         refill(value, contents(value) | items)
         return value
     rebuilt = _with_items(value, items)

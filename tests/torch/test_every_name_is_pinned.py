@@ -17,7 +17,6 @@ OF_OTHER_LIBRARIES = {
     *("_asdict", "_fields", "_make", "_replace", "_getframe", "_current_frames"),  # Python
     *("_get_parent", "_key"),  # OmegaConf
     *("_batches_that_stepped", "_should_accumulate", "_prefix"),  # Lightning
-    "_get_file_writer",  # The `SummaryWriter` of a Lightning logger
 }
 
 

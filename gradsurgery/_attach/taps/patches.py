@@ -11,6 +11,8 @@ _DESCRIBING = ("__name__", "__qualname__", "__code__")
 
 @dataclass(eq=False)
 class _Patch:
+    """One attribute that we set, and what it was before."""
+
     name: str
     value: Any
     previous: Any
@@ -60,6 +62,8 @@ def _revert(attributes: dict[str, Any], patch: _Patch) -> None:
 
 
 class Patches:
+    """Attributes that are undone together."""
+
     def __init__(self) -> None:
         self._made: list[tuple[_Ledger, _Patch]] = []
 

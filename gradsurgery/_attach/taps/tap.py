@@ -25,6 +25,8 @@ REDIRECTED_FORWARD = "wrapped_forward"
 
 
 class Plain:
+    """A function as a `Call`."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
@@ -40,7 +42,9 @@ def chain(wrappers: Sequence[Wrapper], call: Call) -> Call:
 
 
 class _Gate(threading.local):
-    is_open = False  # The module is being called, and its forward has not begun.
+    """Open from the start of a module's call until its `forward` begins."""
+
+    is_open = False
 
 
 class _Opener(StandIn):
@@ -60,6 +64,8 @@ class _Opener(StandIn):
 
 
 class Tap(StandIn):
+    """Stands in for a method. It runs the wrappers `called` under the module's own call, and else `direct`."""
+
     def __init__(self, original: Any, called: Sequence[Wrapper], direct: Sequence[Wrapper], *, is_root: bool) -> None:
         super().__init__(original)
         self._gate = _Gate()
