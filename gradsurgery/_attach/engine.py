@@ -133,6 +133,7 @@ class Engine:
         self.begin_batch(None)
 
     def begin_batch(self, batch: Any) -> None:
+        self._wiring.audit()
         self.context.batch = batch
         self.context.clock.begin_batch()
         if self.context.clock.measuring:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradsurgery._attach.engine import Engine
-from gradsurgery._attach.taps.patches import Patches, StandIn
+from gradsurgery._attach.patches import Patches
+from gradsurgery._calls.arguments import Args, Kwargs
 from gradsurgery._errors import RuleError
 from gradsurgery._lightning import internals
 from gradsurgery._lightning.fit import Fit, Steps, Trial
@@ -137,7 +138,14 @@ class GradSurgery(_AnyCallback):
         return RuleSource(self._source, self._allowed, ranks)
 
     def _listen(self, pl_module: LightningModule, hook: str, listener: Callable[..., None]) -> None:
-        self._patches.set(pl_module, hook, _Overheard(getattr(pl_module, hook), listener))
+        """Call `listener` after a hook of the model, for a moment that Lightning does not show to callbacks."""
+
+        def overhear(original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+            result = original(*args, **kwargs)
+            listener(*args, **kwargs)
+            return result
+
+        self._patches.wrap(pl_module, hook, overhear)
 
     # Steps
 
@@ -229,15 +237,3 @@ class GradSurgery(_AnyCallback):
             return self._fit.state()
         earlier = self._continued if self._is_fitting else self._last.collect().weights
         return self._loaded or earlier or RunState()
-
-
-class _Overheard(StandIn):
-    """A hook of the model, for a moment that Lightning does not show to callbacks."""
-
-    def __init__(self, hook: Any, listener: Callable[..., None]) -> None:
-        super().__init__(hook)
-        self._listener = listener
-
-    def __call__(self, *args: Any) -> Any:
-        self._listener(*args)
-        return self.__wrapped__(*args)

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from gradsurgery._attach.checks.strategies import ddp_wrappers, facts_of_wrappers
 from gradsurgery._attach.context import HostInfo
+from gradsurgery._attach.patches import Patches
 from gradsurgery._attach.step.optimizers import innermost
-from gradsurgery._attach.taps.patches import Patches, StandIn
 from gradsurgery._errors import RuleError
 from gradsurgery._measure.ranks import Ranks
 from gradsurgery._plan.index import require_module
@@ -54,7 +54,9 @@ class Attachment:
         if scaler is None:
             self._handles += [optimizer.register_step_pre_hook(self._refuse_unknown_scaler) for optimizer in optimizers]
         else:
-            self._patches.set(scaler, "step", _ScalerStep(scaler.step, self))
+            self._patches.wrap(
+                scaler, "step", lambda step, args, kwargs: self._step_through_scaler(step, *args, **kwargs)
+            )
 
     def remove(self) -> None:
         """Take the rules off. A second call does nothing."""
@@ -115,17 +117,6 @@ class Attachment:
             reading = session.end_step()
             self.metrics = self.metrics if reading is None else reading.scalars
             session.begin_step(session.steps_done)
-
-
-class _ScalerStep(StandIn):
-    """Stands in for `GradScaler.step`."""
-
-    def __init__(self, step: Any, attachment: Attachment) -> None:
-        super().__init__(step)
-        self._attachment = attachment
-
-    def __call__(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._attachment._step_through_scaler(self.__wrapped__, optimizer, *args, **kwargs)
 
 
 def attach(

@@ -10,7 +10,8 @@ from gradsurgery._plan.index import Entry, ModelIndex, once_each, parameters_bel
 def is_callable(module: nn.Module) -> bool:
     """Whether it has a forward. A ModuleList and its like only hold other modules."""
     forward = getattr(module, "forward", None)  # A scripted one has none at all, and a tap may stand in for it.
-    return forward is not None and getattr(inspect.unwrap(forward), "__func__", None) is not nn.Module.forward
+    innermost = None if forward is None else inspect.unwrap(forward)
+    return getattr(innermost, "__func__", innermost) not in (None, nn.Module.forward)
 
 
 def first_level_with_several(index: ModelIndex) -> list[Entry]:

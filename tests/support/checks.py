@@ -43,9 +43,10 @@ def traces(model):
     found = {"saved": torch._C._autograd._top_saved_tensors_default_hooks(True)}
     found["modes"] = torch._C._len_torch_function_stack()
     for name, module in model.named_modules():
-        hooks = sum(len(value) for key, value in vars(module).items() if key.endswith("hooks"))
-        callables = sorted(key for key, value in vars(module).items() if callable(value))
-        found[name] = (type(module), callables, hooks)
+        attributes = dict.items(vars(module))  # Also those that the dict would hide.
+        hooks = sum(len(value) for key, value in attributes if key.endswith("hooks"))
+        callables = sorted(key for key, value in attributes if callable(value))
+        found[name] = (type(module), type(vars(module)), callables, hooks)
     for name, one in model.named_parameters():
         found[name] = len(one._backward_hooks or ()) + len(one._post_accumulate_grad_hooks or ())
     return found

@@ -17,16 +17,21 @@ from torch.compiler import is_compiling
 from gradsurgery._attach.checks.unreached import UnreachedParameters
 from gradsurgery._attach.context import Context
 from gradsurgery._attach.live import AnySite, LiveSite
+from gradsurgery._attach.patches import Patches
 from gradsurgery._attach.probes import Probe
 from gradsurgery._attach.taps import ops, tracing
 from gradsurgery._attach.taps.observe import Observe
-from gradsurgery._attach.taps.patches import Patches
 from gradsurgery._attach.taps.regions import RegionGuard
 from gradsurgery._attach.taps.tap import Call, Tap, Wrapper
 from gradsurgery._calls.arguments import Args, Kwargs
 from gradsurgery._plan.index import Entry
 
 Maker = Callable[[list[LiveSite[Any]]], Wrapper]  # Gets its sites on one call, in the order of the file.
+
+_DISPLACED = (
+    "other code replaced the module's `{}`, and calls went past the rule for up to one batch. It acts again from here "
+    "on. Make such changes before the rules are attached."
+)
 
 
 class Stage(enum.IntEnum):
@@ -91,7 +96,8 @@ class Wiring:
         self._wanted: dict[tuple[int, str | None, str | None], _Wanted] = {}  # By module, method and op.
         self._followers: dict[object, Any] = {}
         self._patches, self._guard = Patches(), RegionGuard()
-        self._taps: list[Tap] = []
+        self._taps: dict[Tap, list[AnySite]] = {}
+        self._method_taps: list[Tap] = []
 
     # For the kinds
 
@@ -126,15 +132,26 @@ class Wiring:
         if not self._wanted:
             return
         tracing.prepare()
+        sites: dict[tuple[int, str], list[AnySite]] = {}
+        for (module, method, _), wanted in self._wanted.items():
+            sites.setdefault((module, method or "forward"), []).extend(wanted.sites)
         self._fold_ops()
         for module, method in dict.fromkeys((module, method or "forward") for module, method, _ in self._wanted):
             entry = index.names_of[module][0]
             direct = self._wanted.get((module, method, None), _Wanted())
             called = self._wanted.get((module, None, None), _Wanted()) + direct if method == "forward" else _Wanted()
-            wrappers = self._wrappers(called), self._wrappers(direct)
-            tap = Tap(getattr(entry.member, method), *wrappers, is_root=entry.parent is None)
-            tap.install(self._patches, entry.member, method)
-            self._taps.append(tap)
+            tap = Tap(
+                entry.member, method, self._wrappers(called), self._wrappers(direct), is_root=entry.parent is None
+            )
+            self._taps[tap] = sites.get((module, method), [])
+            tap.holds_in_traces = any(site.rule.changes_values for site in self._taps[tap])
+        self._method_taps = [tap for tap in self._taps if tap.name != "forward"]
+
+    def audit(self) -> None:
+        """Put back the taps that others have displaced, and warn where calls went past one meanwhile."""
+        for tap, sites in self._taps.items():
+            for site in sites if tap.audit() else ():
+                site.warn("displaced", _DISPLACED.format(tap.name))
 
     @property
     def has_taps(self) -> bool:
@@ -144,7 +161,7 @@ class Wiring:
         self._guard.rules_are_gone = True
         self._patches.undo()
         for tap in self._taps:
-            tap.switch_off()
+            tap.remove()
         self.end_batch()
 
     def begin_step(self) -> None:
@@ -200,6 +217,8 @@ class Wiring:
         return [ops.hide, *wrappers, ops.reveal] if self._has_ops and wrappers else wrappers
 
     def _around_model(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        for tap in () if is_compiling() else self._method_taps:
+            tap.repair()
         output = call(args, kwargs)
         if not is_compiling() and torch.is_grad_enabled():
             self.model_ran = True
