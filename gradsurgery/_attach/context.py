@@ -1,6 +1,8 @@
 """The facts of a run that all parts of the engine read."""
 
 import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradsurgery._attach.clock import Clock
+from gradsurgery._attach.passes import Passes
 from gradsurgery._attach.states import RuleStates
 from gradsurgery._autograd.aliases import AliasWatch
 from gradsurgery._errors import SurgeryWarning
@@ -25,6 +28,7 @@ class HostInfo:
 
     trains: bool = True  # False for evaluation, where only rules that change values hold.
     has_clock: bool = True
+    counts_optimizer_steps: bool = False  # The clock moves only when an optimizer is seen to step.
     total_steps: int | None = None
     unknown_length: str = ""  # What to do about a percentage, where `total_steps` is None.
     every_n_steps: int = 0  # Unless the rules say otherwise.
@@ -41,9 +45,11 @@ class HostInfo:
 class Context:
     """What the parts of one engine share."""
 
-    def __init__(self, index: ModelIndex, host: HostInfo) -> None:
+    def __init__(self, index: ModelIndex, host: HostInfo, owner: object) -> None:
         self.index, self.host = index, host
-        self.clock, self.states = Clock(), RuleStates()
+        self.clock, self.passes = Clock(), Passes(index)
+        self.states = RuleStates(self.passes)
+        self.owner = owner  # The taps keep the engine alive through this, also where the user keeps no handle.
         self.batch: Any = None
         self.aliases = AliasWatch()
         # With an optimizer, its step shows a scaler that `attach` was not given.
@@ -52,6 +58,16 @@ class Context:
 
     def loss_scale(self) -> Tensor | None:
         return None if self.host.scaler is None else loss_scale(self.host.scaler)
+
+    @contextmanager
+    def as_repeat(self, rules: Iterable[str]) -> Iterator[None]:
+        """Let these rules act again in a step, with no trace in their state or in the logs."""
+        kept = self.states.snapshot(rules)
+        try:
+            with self.clock.overruled(False):
+                yield
+        finally:
+            self.states.restore(kept)
 
     def warn(self, topic: object, message: str) -> None:
         """Give a SurgeryWarning, once for each topic and only on rank 0."""

@@ -5,15 +5,17 @@
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradsurgery._attach import kinds
+from gradsurgery._attach.checks.audit import Departures, UnseenSteps
 from gradsurgery._attach.checks.edits import check_edit
 from gradsurgery._attach.checks.idle import IdleRules
-from gradsurgery._attach.checks.refusals import report_refusals
+from gradsurgery._attach.checks.refusals import overlap, report_refusals
 from gradsurgery._attach.checks.unreached import UnreachedParameters
 from gradsurgery._attach.context import Context, HostInfo
 from gradsurgery._attach.live import AnyRule, LiveRule
@@ -22,7 +24,7 @@ from gradsurgery._attach.step.parameters import ParameterRules
 from gradsurgery._attach.step.stepper import Stepper
 from gradsurgery._attach.taps.wiring import Wiring
 from gradsurgery._errors import Problem
-from gradsurgery._measure.meter import Meter
+from gradsurgery._measure.meter import Measurement, Meter
 from gradsurgery._plan.index import ModelIndex
 from gradsurgery._plan.plan import Plan, make_plan
 from gradsurgery._spec.load import Spec
@@ -44,12 +46,16 @@ class Engine:
     """The active rules of one run, on its model."""
 
     def __init__(self, model: torch.nn.Module, host: HostInfo) -> None:
-        self.context = Context(ModelIndex(model), host)
+        self.context = Context(ModelIndex(model), host, self)
         self.plan: Plan | None = None
         self.rules: list[AnyRule] = []
         self.idle = IdleRules(self.context)
         self._unreached = UnreachedParameters(self.context)
-        self.stepper = Stepper(self.context, self._unreached)
+        self._unseen, self._departures = UnseenSteps(self.context), Departures(self.context, ())
+        self.stepper = Stepper(self.context, self._unreached, self._unseen)
+        self.give_way: Callable[[], None] | None = None  # Ends this run. Set once the user has no handle to do so.
+        self._ahead: list[Measurement] | None = None  # What the next step has measured before this one has ended.
+        self._audited: list[AnyRule] | None = None
         self._wiring = Wiring(self.context, self._unreached)
         self._wired: list[AnyRule] | None = None
 
@@ -58,7 +64,9 @@ class Engine:
     def prepare(self, spec: Spec, *, is_edit: bool = False) -> Prepared:
         """Raise every problem with these rules on this model and in this run. Changes nothing."""
         host, plan = self.context.host, make_plan(spec, self.context.index)
-        report_refusals(plan, host, (other.plan for other in _attached if other.plan and other is not self))
+        report_refusals(
+            plan, host, (other.plan for other in _attached if other.plan and other is not self and not other.give_way)
+        )
         unchanged = {
             live.name: live
             for live in self.rules
@@ -79,7 +87,11 @@ class Engine:
     def adopt(self, prepared: Prepared) -> None:
         """Take these rules from the next `move_to` on. Unchanged ones keep their state."""
         plan, built, unchanged = prepared
-        context, meter = self.context, Meter(self.context.host.ranks)
+        for other in list(_attached):  # As when a notebook's cell runs again.
+            if other.give_way is not None and other.plan is not None and overlap(other.plan, plan):
+                other.give_way()
+        context = self.context
+        meter = self._meter = Meter(context.host.ranks, context.passes.is_side_pass)
         holding = [planned for planned in plan.rules if context.host.trains or planned.rule.changes_values]
         self.rules = [LiveRule(planned, built.get(planned.name), context, meter) for planned in holding]
         for live in self.rules:
@@ -98,7 +110,10 @@ class Engine:
         self.end_batch()
         self._wiring.remove()
         self._wired = None
-        self.stepper.watch(())
+        self.stepper.optimizers.remove()
+        self._unseen.follow((), drives_clock=False)
+        self._audited = None
+        self.context.passes.close()
         self.context.aliases.clear()
         if self.plan is not None:
             self.monitor.order.stop()
@@ -125,12 +140,28 @@ class Engine:
             self._wiring.install(self.monitor.observers)
 
     def begin_step(self, step: int) -> None:
-        self.move_to(step)
-        self._wiring.begin_step()
+        if self._ahead is None:
+            self._begin_passes(step)
+        else:
+            self.move_to(step)
+            self._meter.measurements, self._ahead = self._ahead, None
         active, on_parameters = self._active, ParameterRules(self.context)
         kinds.install([live for live in active if live.planned.parameters], "on_parameters", on_parameters)
-        self.stepper.begin_step(active, on_parameters, self.monitor)
+        self.stepper.begin_step(on_parameters, self.monitor)
+        if active != self._audited:
+            self._audited, self._departures = active, Departures(self.context, active)
+            self._unseen.follow(active, drives_clock=self.context.host.counts_optimizer_steps)
         self.begin_batch(None)
+
+    def _begin_passes(self, step: int) -> None:
+        self.move_to(step)
+        self.context.passes.begin_step()
+        self._wiring.begin_step()
+        self.stepper.begin_passes(self._active)
+
+    def _end_passes(self) -> None:
+        self._meter.end_passes(counts_aside=not self.context.passes.has_trained)
+        self.context.states.end_passes()
 
     def begin_batch(self, batch: Any) -> None:
         self._wiring.audit()
@@ -151,9 +182,30 @@ class Engine:
     def end_step(self) -> Reading | None:
         """The step's numbers, if it is a logged one."""
         self.end_batch()
+        if self._ahead is None:
+            self._end_passes()
+        self._departures.check()
         self.idle.end_step(self._active)
-        return self.monitor.end_step(self._active)
+        return self.monitor.end_step(self._active, have_all_stepped=self.stepper.end_step())
+
+    def run_ahead(self) -> None:
+        """Ready the model for the next step, and leave this one open: another optimizer may yet take part in it."""
+        self.end_batch()
+        self._end_passes()
+        self._behind, self._meter.measurements, self._ahead = self._meter.measurements, [], None
+        self._begin_passes(self.context.clock.step + 1)
+        self.begin_batch(None)
+
+    def come_back(self) -> None:
+        """Return from `run_ahead` to the open step, for another optimizer or to end it."""
+        self._ahead, self._meter.measurements = self._meter.measurements, self._behind
+        self.context.clock.step -= 1
+        for live in self.rules:
+            live.move_to(self.context.clock.step)
+        self.context.clock.begin_batch()
 
     def end(self, *, alone: bool) -> None:
         """The run is complete. With `alone`, other ranks are not asked, since they may not be here too."""
+        self._wiring.audit()
+        self._unseen.end()
         self.idle.end(self._wired or [] if self._wiring.model_ran else [], alone=alone)

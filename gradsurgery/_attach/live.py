@@ -23,6 +23,12 @@ _MISSING_SCALER = (
     "the loss seems to come from a GradScaler that `attach` was not given, so the rule acts on scaled gradients. "
     "Pass `scaler=` to `attach`."
 )
+_BOTH_SORTS = (
+    "this step has a `.backward()` and also a pass of `torch.autograd.grad` or `torch.func`, as for a gradient "
+    "penalty, and the rule acts in both. If that is meant, add `passes: all`. "
+)
+_TRUE_GRADIENT = "With `passes: backward` the other passes see the model's true gradient."
+_NO_TRUE_GRADIENT = "This kind cannot take `passes: backward`, since the true gradient is gone under it."
 
 
 class Progress(enum.IntEnum):
@@ -45,6 +51,17 @@ class LiveSite(Generic[R]):
     def reach(self, progress: Progress) -> None:
         if not is_compiling() and self.progress < progress:  # Read in a graph, it would cause a recompile.
             self.progress = progress
+
+    def on_gradient(self) -> None:
+        """The rule is acting here in a backward pass."""
+        self.progress, passes = Progress.ACTED, self.context.passes
+        if passes.is_side_pass() and self.rule.passes is None and self.context.clock.is_in_batch:
+            other = _TRUE_GRADIENT if self.rule.can_skip_passes else _NO_TRUE_GRADIENT
+            passes.if_both_sorts(self.live.name, lambda: self.warn("passes", _BOTH_SORTS + other))
+
+    @property
+    def skips_this_pass(self) -> bool:
+        return self.rule.passes == "backward" and self.context.passes.is_side_pass()
 
     def loss_scale(self) -> Tensor | None:
         """The loss scale during backward, for a rule whose result depends on it."""
@@ -78,7 +95,8 @@ class LiveRule(Generic[R]):
         self.gauges = {tag: _GAUGES[how](meter) for tag, how in tags.items()}
         self.window = self.rule.window(context.host.total_steps)
         self.is_active = False
-        self._draws: dict[str, tuple[int, int]] = {}
+        self._draws: dict[tuple[str, bool], tuple[int, int]] = {}
+        self.positions = {id(entry.member): position for position, entry in enumerate(planned.parameters)}
         self.active_steps = 0
         self._schedules = self.rule.schedules
         self.numbers = {key: value for key, value in self.rule if type(value) is float}
@@ -127,12 +145,13 @@ class LiveRule(Generic[R]):
         return self._tensors[key] if key in self._tensors else float(self._texts[key])
 
     def state(self, site: str) -> dict[str, Any]:
-        return self.context.states.of(self.name).setdefault(site, {})
+        return self.context.states.in_use(self.name).setdefault(site, {})
 
     def seed(self, site: str, seed: int, *, per_rank: bool) -> int:
-        step, calls = self._draws.get(site, (self.step, 0))
+        stream = site, self.context.passes.is_side_pass()  # A side pass does not shift the training pass's draws.
+        step, calls = self._draws.get(stream, (self.step, 0))
         call = calls if step == self.step else 0
-        self._draws[site] = self.step, call + 1
+        self._draws[stream] = self.step, call + 1
         key = repr((self.name, site, seed, self.step, call, self.context.host.ranks.rank if per_rank else 0))
         return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest(), "big")
 

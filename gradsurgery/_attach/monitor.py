@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -15,7 +16,7 @@ from gradsurgery._attach.live import AnyRule
 from gradsurgery._attach.probes import Probe
 from gradsurgery._measure.gauges import Mean, Norm
 from gradsurgery._measure.histogram import Counts, Histogram
-from gradsurgery._measure.meter import Meter, Sums
+from gradsurgery._measure.meter import Measurement, Meter, Sums
 from gradsurgery._measure.parameters import Groups, Peak, PerParameter
 from gradsurgery._plan.index import Entry, parameters_below
 from gradsurgery._plan.plan import Plan
@@ -32,6 +33,7 @@ class Reading:
     scalars: dict[str, float] = field(default_factory=dict)
     histograms: dict[str, Counts] = field(default_factory=dict)
     layers: dict[str, float] = field(default_factory=dict)  # Those that had a gradient, in model order.
+    is_partial: bool = False  # It is only of the optimizers that sat out the last logged step.
 
 
 class Monitor:
@@ -66,16 +68,26 @@ class Monitor:
             entry: Probe(context, gauge, functools.partial(self.order.note, place_of_output(entry.name)))
             for entry, gauge in zip(observed, self._activations.values(), strict=True)
         }
-        self._measured: list[Tensor] = []
-        self._before: dict[int, list[tuple[Tensor, Tensor]]] = {}
+        self._measured: set[int] = set()
+        self._is_catching_up = False
+        self._before: dict[object, list[tuple[Tensor, Tensor]]] = {}
 
     @property
     def measures_every_step(self) -> bool:
         return self._peak is not None
 
-    @property
-    def looks_at_updates(self) -> bool:
-        return self._context.host.clips or bool(self._updated)
+    @contextmanager
+    def recording(self) -> Iterator[list[Measurement]]:
+        """Gives a list, which then holds what was measured inside the block."""
+        recorded: list[Measurement] = []
+        first = len(self._meter.measurements)
+        yield recorded
+        recorded += self._meter.measurements[first:]
+
+    def start_over(self, measured: list[Measurement], parameters: Sequence[Tensor]) -> None:
+        """Forget the gradients of these parameters, whose step raised."""
+        self._meter.forget(measured)
+        self._measured.difference_update(map(id, parameters))
 
     @torch.no_grad()
     def on_gradients(self, parameters: Sequence[Tensor], scale: Tensor | None) -> None:
@@ -83,16 +95,16 @@ class Monitor:
         if not self._sees_parameters:
             return
         if self._measured:  # By another optimizer in this step.
-            known = set(map(id, self._measured))
-            parameters = [parameter for parameter in parameters if id(parameter) not in known]
+            parameters = [parameter for parameter in parameters if id(parameter) not in self._measured]
         grads = gradients_of(parameters)
         if len(grads) < len(parameters):
             parameters = [parameter for parameter in parameters if parameter.grad is not None]
-        self._measured += parameters
+        self._measured.update(map(id, parameters))
         if self._peak is not None:
             self._peak.add(grads, scale)
         if not self._context.clock.measuring:
             return
+        self._is_catching_up = not self._context.clock.is_logged_step
         self._gradients.add(parameters, grads, scale)
         for parameter, grad in zip(parameters, grads, strict=True) if self._histograms else ():
             if id(parameter) in self._histograms:
@@ -101,36 +113,40 @@ class Monitor:
             self._loss_scale.add(loss_scale.clone())
 
     @torch.no_grad()
-    def before_update(self, key: int, parameters: Sequence[Tensor], scale: Tensor | None) -> None:
+    def on_clipped(self, parameters: Sequence[Tensor], scale: Tensor | None) -> None:
         if self._context.host.clips and self._sees_parameters:
             self._clipped.add_parameters(gradients_of(parameters), scale)
-        if self._updated:
+
+    @torch.no_grad()
+    def copy_weights(self, key: object, parameters: Sequence[Tensor]) -> None:
+        if self._updated and key not in self._before:
             watched = [weight for weight in parameters if id(weight) in self._updated and not is_lazy(weight)]
             self._before[key] = [(weight, shards.local(weight).clone()) for weight in watched]
 
     @torch.no_grad()
-    def after_update(self, key: int) -> None:
+    def after_update(self, key: object) -> None:
         pairs = self._before.pop(key, [])
         parameters = [parameter for parameter, _ in pairs]
         self._weights.add(parameters, [before for _, before in pairs])
         self._updates.add(parameters, [before.sub_(shards.local(parameter)) for parameter, before in pairs])
 
-    def end_step(self, rules: Sequence[AnyRule]) -> Reading | None:
+    def end_step(self, rules: Sequence[AnyRule], *, have_all_stepped: bool) -> Reading | None:
+        """The numbers of a logged step, or those of an optimizer that sat out the last logged step."""
         self._measured.clear()
         self._before.clear()
+        is_logged = self._context.clock.is_logged_step
         if self._peak is not None:
             self._peak.end_step()
-        if not self._context.clock.is_logged_step:
+        if not (is_logged or self._is_catching_up):
             return None
         self.order.stop()
-        for live in rules:
-            for gauge in live.gauges.values():
-                gauge.flush()
-        if self._peak is not None:
+        if self._peak is not None and is_logged:
             self._peak.flush()
-        sums = self._meter.read(self._context.device)
-        reading = Reading(self._context.clock.step, layers=self._layers.norms(sums))
-        reading.scalars = self._scalars(sums)
+        sums, self._is_catching_up = self._meter.read(self._context.device), False
+        reading = Reading(self._context.clock.step, self._scalars(sums), layers=self._layers.norms(sums))
+        if not (is_logged or have_all_stepped):  # A total of some optimizers does not belong on the curve of all.
+            reading.scalars = {tag: value for tag, value in reading.scalars.items() if not tag.startswith("grad_norm/")}
+            reading.is_partial = True
         for live in rules:
             reading.scalars |= _known(_of_rule(live, sums))
         for name, histogram in self._histograms.values():

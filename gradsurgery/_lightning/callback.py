@@ -84,6 +84,8 @@ class GradSurgery(_AnyCallback):
             # Outside a fit, Lightning shows a checkpoint to the model but not to callbacks.
             self._listen(pl_module, "on_load_checkpoint", lambda checkpoint: self._read(checkpoint, pl_module))
             return
+        # The model's own hook runs after every callback's, and may still change the gradients.
+        self._listen(pl_module, "on_before_optimizer_step", self._close_gradients)
         self._continued = self._last.fit if internals.logged_step(trainer) > 0 else None
         if any(is_a(callback, "LearningRateFinder", "BatchSizeFinder") for callback in callbacks_of(trainer)):
             # A tuner takes all callbacks off the Trainer for its trial, which needs the rules too.
@@ -164,6 +166,10 @@ class GradSurgery(_AnyCallback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._steps is not None:
             self._steps.engine.stepper.apply_rules(optimizer)
+
+    def _close_gradients(self, optimizer: Optimizer) -> None:
+        if self._steps is not None:
+            self._steps.engine.stepper.close_gradients(optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -1,6 +1,8 @@
 """`attach`: the host for a training loop of your own."""
 
-from collections.abc import Iterable, Sequence
+import functools
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
@@ -10,18 +12,16 @@ from torch.optim import Optimizer
 
 from gradsurgery._attach.checks.strategies import ddp_wrappers, facts_of_wrappers
 from gradsurgery._attach.context import HostInfo
-from gradsurgery._attach.patches import Patches
-from gradsurgery._attach.step.optimizers import innermost
+from gradsurgery._attach.engine import Engine
+from gradsurgery._attach.step.hooks import core_of
 from gradsurgery._errors import RuleError
+from gradsurgery._loop.steps import LoopSteps
 from gradsurgery._measure.ranks import Ranks
 from gradsurgery._plan.index import require_module
 from gradsurgery._session.host import Outlets
 from gradsurgery._session.session import Session
 from gradsurgery._session.sources import RuleSource
 from gradsurgery._spec.load import Rules, allowed_packages, source_of
-from gradsurgery._torch.compiler import never_compiled
-from gradsurgery._torch.optimizers import is_inner_step
-from gradsurgery._torch.scalers import stepped_by_scaler
 
 
 @dataclass
@@ -42,88 +42,36 @@ class _Loop:
 class Attachment:
     """Rules on a model, until `remove()` or the end of the `with` block."""
 
-    def __init__(self, session: Session, optimizers: Sequence[Optimizer]) -> None:
-        self.metrics: dict[str, float] = {}
+    def __init__(self, steps: LoopSteps) -> None:
+        self._steps = steps
+
+    @property
+    def metrics(self) -> dict[str, float]:
         """The tags and values of the last logged step."""
-        self._session: Session | None = session
-        self._optimizers = optimizers
-        self._patches = Patches()
-        self._handles = [optimizer.register_step_post_hook(self._after_step) for optimizer in optimizers]
-        self._steps_taken = 0
-        scaler = session.engine.context.host.scaler
-        if scaler is None:
-            self._handles += [optimizer.register_step_pre_hook(self._refuse_unknown_scaler) for optimizer in optimizers]
-        else:
-            self._patches.wrap(
-                scaler, "step", lambda step, args, kwargs: self._step_through_scaler(step, *args, **kwargs)
-            )
+        return self._steps.metrics()
 
     def remove(self) -> None:
         """Take the rules off. A second call does nothing."""
-        self._end(completed=True)
+        self._steps.end(completed=True)
 
     def __enter__(self) -> "Attachment":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
-        self._end(completed=kind is None)
+        self._steps.end(completed=kind is None)
 
-    def _end(self, *, completed: bool) -> None:
-        session, self._session = self._session, None
-        if session is None:
-            return
-        try:
-            if completed:
-                session.end(alone=True)
-        finally:
-            session.close()
-            self._patches.undo()
-            for handle in self._handles:
-                handle.remove()
 
-    @never_compiled
-    def _refuse_unknown_scaler(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if self._steps_taken == 0 and stepped_by_scaler():
-            raise RuleError(
-                "the loop steps through a GradScaler that `attach` was not given, so rules and logs would see "
-                "scaled gradients and miss skipped steps. Pass `scaler=` to `attach`."
-            )
-
-    @never_compiled
-    def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        session = self._session
-        if session is None or is_inner_step(optimizer):
-            return
-        self._steps_taken += 1
-        self._advance(session, optimizer)
-
-    def _step_through_scaler(self, step: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        """A step that the scaler skips never reaches the optimizer's hooks, and still counts."""
-        before = self._steps_taken
-        result = step(optimizer, *args, **kwargs)
-        session = self._session
-        if (
-            session is not None
-            and self._steps_taken == before
-            and (hooks := session.engine.stepper.hooks_of(optimizer))
-        ):
-            hooks.announce(None)
-            hooks.announced = False
-            self._advance(session, hooks.optimizer)
-        return result
-
-    def _advance(self, session: Session, optimizer: Optimizer) -> None:
-        if optimizer is self._optimizers[-1]:
-            reading = session.end_step()
-            self.metrics = self.metrics if reading is None else reading.scalars
-            session.begin_step(session.steps_done)
+def _let_go(engine: "weakref.ref[Engine]", steps: "weakref.ref[LoopSteps]") -> None:
+    """The user has dropped the handle. The rules stay, until the same ones are attached again."""
+    if (alive := engine()) is not None and (loop := steps()) is not None:
+        alive.give_way = functools.partial(loop.end, completed=False)
 
 
 def attach(
     model: torch.nn.Module,
     rules: Rules,
     *,
-    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    optimizer: Optimizer | Iterable[Optimizer] | Mapping[Any, Optimizer] | None = None,
     scaler: torch.amp.GradScaler | None = None,
     total_steps: int | None = None,
     allow_imports: Iterable[str] = (),
@@ -139,8 +87,12 @@ def attach(
         allow_imports: The packages from which `with` and `through` may import.
     """
     require_module(model)
-    given = optimizer if isinstance(optimizer, Sequence) else [] if optimizer is None else [optimizer]
-    optimizers = list({id(inner): inner for inner in map(innermost, given)}.values())
+    given = [] if optimizer is None else [optimizer]
+    if isinstance(optimizer, Iterable):
+        given = list(optimizer.values() if isinstance(optimizer, Mapping) else optimizer)
+    optimizers = list({id(core_of(each)): each for each in given}.values())
+    # accelerate's wrapper steps through a scaler that the user never sees.
+    scalers = [scaler, *(vars(each).get("scaler") for each in optimizers)]
     if total_steps is not None and (
         isinstance(total_steps, bool) or not isinstance(total_steps, int) or total_steps < 1
     ):
@@ -148,8 +100,9 @@ def attach(
     groups = [ddp.process_group for ddp in ddp_wrappers(model)]
     info = HostInfo(
         has_clock=bool(optimizers),
+        counts_optimizer_steps=bool(optimizers),
         unknown_length="Pass `total_steps=` to `attach`, or give a count of steps.",
-        scaler=scaler if scaler is not None and scaler.is_enabled() else None,
+        scaler=next((each for each in scalers if isinstance(each, torch.amp.GradScaler) and each.is_enabled()), None),
         ranks=Ranks.of(groups[0] if groups else None),
         **facts_of_wrappers(model),
     )
@@ -159,7 +112,10 @@ def attach(
     try:
         session.begin(0, total_steps)
         session.begin_step(0)
-        return Attachment(session, optimizers)
+        steps = LoopSteps(session, optimizers)
     except BaseException:
         session.close()
         raise
+    attachment = Attachment(steps)
+    weakref.finalize(attachment, _let_go, weakref.ref(session.engine), weakref.ref(steps))
+    return attachment

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from gradsurgery._measure.meter import Meter, Sums
@@ -25,9 +24,6 @@ class Gauge:
     def __init__(self, meter: Meter, width: int = 1) -> None:
         self.meter = meter
         self.slot = meter.reserve(width)
-
-    def flush(self) -> None:
-        """Hand the meter what is still held back. The step has ended."""
 
     def value(self, sums: Sums) -> float | None:
         """The step's number, or None where nothing was measured."""
@@ -67,7 +63,7 @@ class Mean(Gauge):
     """The mean of all that was added."""
 
     def add(self, value: Tensor) -> None:
-        self.meter.add([self.slot], value.float(), [1.0], squared=False)
+        self.meter.add([self.slot], value.float(), [1.0])
 
     def value(self, sums: Sums) -> float | None:
         total = super().value(sums)
@@ -82,7 +78,7 @@ class Cosine(Gauge):
 
     def add(self, products: Tensor) -> None:
         """The dot product of two parts, and of each with itself."""
-        self.meter.add(range(self.slot, self.slot + 3), products, [1.0] * 3, squared=False)
+        self.meter.add(range(self.slot, self.slot + 3), products, [1.0] * 3)
 
     def value(self, sums: Sums) -> float | None:
         dot, first, second = sums.totals[self.slot : self.slot + 3].tolist()
@@ -96,15 +92,9 @@ class Largest(Gauge):
 
     def __init__(self, meter: Meter) -> None:
         super().__init__(meter, meter.ranks.size)
-        self._largest: Tensor | None = None
 
     def add(self, value: Tensor) -> None:
-        self._largest = value if self._largest is None else torch.maximum(self._largest, value.to(self._largest.device))
-
-    def flush(self) -> None:
-        if self._largest is not None:
-            self.meter.add([self.slot + self.meter.ranks.rank], self._largest, [1.0], squared=False)
-        self._largest = None
+        self.meter.add([self.slot + self.meter.ranks.rank], value, [1.0], is_largest=True)
 
     def value(self, sums: Sums) -> float | None:
         slots = slice(self.slot, self.slot + self.meter.ranks.size)

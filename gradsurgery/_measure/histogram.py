@@ -53,7 +53,7 @@ class Histogram:
         bins = ((values - low) / (high - low) * _BINS).nan_to_num(0).clamp(0, _BINS - 1).long()
         counts = values.new_zeros(_BINS).index_add(0, bins, weights)
         summary = torch.cat([torch.stack([low, high, values.sum(), values.square().sum()]), counts])
-        self._meter.add(range(self._slot, self._slot + _WIDTH), summary, [1.0] * _WIDTH, squared=False)
+        self._meter.add(range(self._slot, self._slot + _WIDTH), summary, [1.0] * _WIDTH)
 
     def value(self, sums: Sums) -> Counts | None:
         low, high, total, squares, *counts = sums.totals[self._slot : self._slot + _WIDTH].tolist()

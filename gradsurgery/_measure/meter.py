@@ -1,7 +1,8 @@
 """Collects a step's measurements on the device, and reads them with one collective and one transfer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -22,51 +23,82 @@ class Sums:
     counts: Floats
 
 
-class Meter:
-    """Numbered slots that sum measurements. They follow from the plan, so all ranks agree on them whatever each ran."""
+class Measurement(NamedTuple):
+    """A weighted value for each of some slots."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks
+    slots: Sequence[int]
+    values: Tensor | float
+    weights: Sequence[float] = (1.0,)
+    squared: bool = False  # Squares are taken later, in double precision, so as not to overflow.
+    is_largest: bool = False  # Of all such in its slot only the largest counts.
+
+
+class Meter:
+    """Numbered slots that sum measurements. They follow from the plan, so all ranks agree on them whatever each ran.
+
+    What is measured while `is_aside()` is kept apart, and counts only if the step has nothing else.
+    """
+
+    def __init__(self, ranks: Ranks, is_aside: Callable[[], bool]) -> None:
+        self.ranks, self._is_aside = ranks, is_aside
         self._size = 0
-        self.clear()
+        self.measurements: list[Measurement] = []
+        self._aside: list[Measurement] = []
 
     def reserve(self, width: int = 1) -> int:
         """The first of `width` new slots."""
         self._size += width
         return self._size - width
 
-    def add(self, slots: Sequence[int], values: Tensor, weights: Sequence[float], *, squared: bool) -> None:
-        """Add a weighted value to each slot. Squares are taken later in double precision, so as not to overflow."""
-        self._values.append(values.reshape(-1))
-        self._slots += slots
-        self._weights += weights
-        self._squared += [squared] * len(slots)
+    def add(self, slots: Sequence[int], values: Tensor, weights: Sequence[float], **how: bool) -> None:
+        measurement = Measurement(slots, values.reshape(-1), weights, **how)
+        (self._aside if self._is_aside() else self.measurements).append(measurement)
 
     def add_number(self, slot: int, value: float) -> None:
-        self._on_host[slot] = self._on_host.get(slot, 0) + value
+        self.measurements.append(Measurement([slot], value))
 
-    def clear(self) -> None:
-        self._values: list[Tensor] = []
-        self._slots: list[int] = []
-        self._weights: list[float] = []
-        self._squared: list[bool] = []
-        self._on_host: dict[int, float] = {}
+    def end_passes(self, *, counts_aside: bool) -> None:
+        self.measurements += self._aside if counts_aside else []
+        self._aside = []
+
+    def forget(self, measurements: Iterable[Measurement]) -> None:
+        unwanted = set(map(id, measurements))
+        self.measurements = [kept for kept in self.measurements if id(kept) not in unwanted]
 
     def read(self, device: torch.device) -> Sums:
-        dtype, slots = widest(device), np.array(self._slots, dtype=np.int64)
-        known = np.zeros((2, self._size))
-        known[1] = np.bincount(slots, minlength=self._size)
-        for slot, value in self._on_host.items():
-            known[:, slot] += value, 1
+        dtype, known = widest(device), np.zeros((2, self._size))
+        parts: list[Tensor] = []
+        slots, weights, squared = list[int](), list[float](), list[bool]()
+        for measurement in self._taken(device):
+            if isinstance(measurement.values, Tensor):
+                parts.append(measurement.values.to(device, dtype))
+                slots += measurement.slots
+                weights += measurement.weights
+                squared += [measurement.squared] * len(measurement.slots)
+            else:
+                known[:, measurement.slots[0]] += measurement.values, 1
+        positions = np.array(slots, dtype=np.int64)
+        known[1] += np.bincount(positions, minlength=self._size)
         sums = _sent(known, device, dtype)
-        if self._values:
-            values = torch.cat([part.to(device, dtype) for part in self._values])
-            values = torch.where(_sent(np.array(self._squared), device, torch.bool), values.square(), values)
-            weights = _sent(np.array(self._weights), device, dtype)
-            sums[0].index_add_(0, _sent(slots, device, torch.int64), values * weights)
-        self.clear()
+        if parts:
+            values = torch.cat(parts)
+            values = torch.where(_sent(np.array(squared), device, torch.bool), values.square(), values)
+            weighted = values * _sent(np.array(weights), device, dtype)
+            sums[0].index_add_(0, _sent(positions, device, torch.int64), weighted)
         totals, counts = self.ranks.sum(sums).cpu().double().numpy()
         return Sums(totals, counts)
+
+    def _taken(self, device: torch.device) -> Iterator[Measurement]:
+        """Empty the meter. Of the candidates for a slot's largest value, one measurement is made."""
+        measurements, self.measurements = self.measurements, []
+        candidates: dict[int, list[Tensor]] = {}
+        for measurement in measurements:
+            if measurement.is_largest and isinstance(measurement.values, Tensor):
+                candidates.setdefault(measurement.slots[0], []).append(measurement.values.to(device))
+            else:
+                yield measurement
+        for slot, values in candidates.items():
+            yield Measurement([slot], torch.cat(values).amax(0, keepdim=True))
 
 
 def _sent(array: npt.NDArray[np.generic], device: torch.device, dtype: torch.dtype) -> Tensor:

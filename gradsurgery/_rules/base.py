@@ -1,14 +1,14 @@
 """What all kinds share: where a rule acts, when, and the ways in which it can act."""
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, ClassVar, Protocol
+from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from gradsurgery._errors import Problem, listed
-from gradsurgery._rules.fields import Flag, Keys, Name, Names, SomeNames, StepCount
+from gradsurgery._rules.fields import AnyCase, Flag, Keys, Name, Names, SomeNames, StepCount
 from gradsurgery._rules.part import Part
 from gradsurgery._rules.schedule import Schedule, in_steps
 
@@ -83,6 +83,7 @@ class Rule(Place):
     is_traceable: ClassVar[bool] = False  # On an activation, it stays inside a compiled graph.
     changes_graph: ClassVar[bool] = True  # On an activation, it adds or replaces nodes.
     drops_graph: ClassVar[bool] = False  # Backward no longer passes what its site, or its target, computes.
+    can_skip_passes: ClassVar[bool] = True  # The true gradient is still there for a pass in which it does not act.
     idle_cause: ClassVar[str | None] = None  # Why it would not act on a call that had gradients.
 
     kind: str
@@ -93,6 +94,8 @@ class Rule(Place):
     """The first step on which the rule holds: a step, or a percentage of the run."""
     until_step: StepCount | None = None
     """The first step on which it no longer holds."""
+    passes: Annotated[Literal["all", "backward"], AnyCase] | None = None
+    """On activations: act in `all` backward passes, or only in `.backward()` and not in `torch.autograd.grad`."""
 
     @classmethod
     def check_keys(cls, keys: Collection[str]) -> Iterator[Problem]:
@@ -107,7 +110,7 @@ class Rule(Place):
         if len(sites) > 1:
             yield Problem(f"it has the sites {listed(sites)}. Keep one, and give each other its own rule.", sites[1])
         if sites == ["parameter"]:
-            for key in ("pick", "method", "op"):
+            for key in ("pick", "method", "op", "passes"):
                 if key in keys:
                     yield Problem(f"{key!r} narrows calls, and means nothing for 'parameter'. Remove it.", key)
         if sites == ["module"] and "pick" in keys and not cls.picks_on_module:
@@ -149,6 +152,10 @@ class Rule(Place):
         """What is logged below `rules/<rule>/`, and how a step's values join: the name of a gauge."""
         return {"before": "norm", "after": "norm"}
 
+    def can_resume(self, states: Mapping[str, dict[str, Any]], partners: list[str]) -> bool:
+        """Whether the states that it had at each site in a checkpoint still fit the model."""
+        return True
+
     def advice(self, optimizer: torch.optim.Optimizer) -> str | None:
         """Why the rule will not do, under this optimizer, what it seems to."""
         return None
@@ -157,6 +164,11 @@ class Rule(Place):
     def changes_values(self) -> bool:
         """Whether the model computes something else under this rule, so that it holds in evaluation too."""
         return False
+
+    @property
+    def stays_in_graph(self) -> bool:
+        """Whether the compiler can trace it. A compiled backward cannot ask which sort of pass it runs in."""
+        return self.is_traceable and self.passes != "backward"
 
     @property
     def keeps_state(self) -> bool:
@@ -174,6 +186,11 @@ class Rule(Place):
     @property
     def schedules(self) -> dict[str, Schedule]:
         return {key: value for key, value in self if isinstance(value, Schedule)}
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether it has a window or a schedule."""
+        return bool(self.schedules) or self.from_step != 0 or self.until_step is not None
 
     @property
     def percentages(self) -> list[tuple[str, ...]]:
@@ -220,6 +237,16 @@ class GradientRule(Rule):
         return None
 
     @property
+    def is_idempotent(self) -> bool:
+        """Whether acting on its own result changes nothing, so that it can act again on a gradient that was rewritten."""
+        return False
+
+    @property
+    def across_optimizers(self) -> Literal["together", "apart", "undecided"]:
+        """Whether it takes the parameters of several optimizers as one. That matters only for a joint norm."""
+        return "apart"
+
+    @property
     def is_plain_factor(self) -> bool:
         """Whether all that it does is to multiply the whole gradient by its key `factor`."""
         return False
@@ -245,6 +272,10 @@ class UpdateRule(Rule):
 
     slice: Part | None = None
     """Only this part of each parameter."""
+
+    def holds(self, run: Run) -> bool:
+        """Whether the values stay as they are in this step."""
+        return False
 
     def leaves_update_alone(self, run: Run) -> bool:
         """Whether it would change nothing in this step, so that no parameter need be copied."""

@@ -35,6 +35,8 @@ class Clip(GradientRule):
     """For parameters: the joint norm is at most this percentile (0 to 100) of all joint norms so far."""
     nonfinite: Annotated[Literal["keep", "zero"], AnyCase] = "keep"
     """With `zero`, elements that are not finite become 0 first, unless the run has a loss scaler."""
+    optimizers: Annotated[Literal["together", "apart"], AnyCase] | None = None
+    """For a joint norm of parameters in several optimizers: one norm `together`, or each optimizer's share `apart`."""
 
     @field_validator("percentile")
     @classmethod
@@ -55,6 +57,10 @@ class Clip(GradientRule):
             yield Problem(f"{limits[0]!r} is for parameters only. On an activation, use 'norm' or 'value'.", limits[0])
         if "dim" in keys and "adaptive" not in keys:
             yield Problem("'dim' belongs to 'adaptive'. Remove it.", "dim")
+        if "optimizers" in keys and ("input" in keys or "output" in keys or "value" in keys or "adaptive" in keys):
+            yield Problem(
+                "'optimizers' belongs to a joint 'norm' or 'percentile' of parameters. Remove it.", "optimizers"
+            )
 
     def check_parameter(self, parameter: Tensor) -> None:
         if self.adaptive is not None and parameter.dim() > 1 and not -parameter.dim() <= self.dim < parameter.dim():
@@ -68,6 +74,14 @@ class Clip(GradientRule):
     def keeps_state(self) -> bool:
         return self.percentile is not None
 
+    @property
+    def is_idempotent(self) -> bool:
+        return self.percentile is None and self.optimizers != "together"
+
+    @property
+    def across_optimizers(self) -> Literal["together", "apart", "undecided"]:
+        return "apart" if self.norm is self.percentile is None else self.optimizers or "undecided"
+
     def tags(self, partners: list[str]) -> dict[str, str]:
         return super().tags(partners) | {"max_norm": "max", "clipped_share": "mean"}
 
@@ -78,7 +92,10 @@ class Clip(GradientRule):
         if self.adaptive is not None:
             return f"{zeroes}limits the gradient of each slice to {self.adaptive:g} times the norm of its weights"
         limit = f"{self.norm:g}" if self.norm is not None else f"percentile {self.percentile:g} of its past norms"
-        return f"{zeroes}limits the {'joint ' if self.site == 'parameter' else ''}norm of the gradient to {limit}"
+        if self.site != "parameter":
+            return f"{zeroes}limits the norm of the gradient to {limit}"
+        reach = "over all optimizers together" if self.optimizers == "together" else "for each optimizer's share"
+        return f"{zeroes}limits the joint norm of the gradient to {limit}, {reach}"
 
     def change(self, grad: Tensor, site: Gradient, run: Run) -> Tensor:
         if self._zeroes(run):

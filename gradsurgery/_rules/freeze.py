@@ -16,6 +16,10 @@ class Freeze(UpdateRule, GradientRule):
     has_last_word = True
     logs_update = False
 
+    @property
+    def is_idempotent(self) -> bool:
+        return True
+
     def effect(self) -> str:
         return "holds the values as they are"
 
@@ -25,6 +29,9 @@ class Freeze(UpdateRule, GradientRule):
                 parameter.grad = None  # Zeros would enter Adam's averages, and skew it when the parameter thaws.
             elif parameter.grad is not None:
                 self.slice.change_in_place(parameter.grad, torch.zeros_like)
+
+    def holds(self, run: Run) -> bool:
+        return True
 
     def revised(self, before: Tensor, after: Tensor, run: Run) -> Tensor:
         return before

@@ -23,6 +23,7 @@ class SwapFunction(CallingRule):
 
     sites = ("module",)
     drops_graph = True
+    can_skip_passes = False
 
     callee: Annotated[Named, reference_to(()), names_one_of(())] = Field(alias="with")
     """An `autograd.Function` or a `custom_gradient`, as `package.module:name`."""

@@ -33,6 +33,7 @@ class ReplaceSaved(CallingRule):
     sites = ("module", "input", "output")
     counts_nested_once = True
     changes_graph = False
+    can_skip_passes = False
     idle_cause = "backward used nothing there that it can replace. That is not saved, is protected, or is too small."
     built_ins = dict.fromkeys(_CODECS, NoOptions)
 

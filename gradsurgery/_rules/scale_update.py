@@ -16,6 +16,9 @@ class ScaleUpdate(UpdateRule):
     def effect(self) -> str:
         return f"multiplies the optimizer's update by {self.factor:g}"
 
+    def holds(self, run: Run) -> bool:
+        return float(run.number("factor")) == 0
+
     def leaves_update_alone(self, run: Run) -> bool:
         return float(run.number("factor")) == 1  # As after a warm-up, for the rest of the run.
 

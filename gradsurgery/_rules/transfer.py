@@ -85,6 +85,7 @@ class Transfer(CallingRule):
     picks_on_module = True
     is_traceable = True
     drops_graph = True
+    can_skip_passes = False
     built_ins = _THROUGH
 
     source: _End | None = None

@@ -89,7 +89,7 @@ class Session:
         if (prepared := self.source.edit(step, self.engine)) is not None:
             self._take_edit(step, prepared)
         if self._context.host.hides_gradients is None:
-            self.engine.stepper.watch(self._host.optimizers())
+            self.engine.stepper.optimizers.watch(self._host.optimizers())
         self.engine.begin_step(step)
 
     def end_step(self) -> Reading | None:

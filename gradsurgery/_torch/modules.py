@@ -23,3 +23,8 @@ def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def own_buffers(module: nn.Module) -> Iterator[Tensor]:
     return (buffer for buffer in module._buffers.values() if buffer is not None)
+
+
+def member_named(module: nn.Module, name: str) -> object:
+    """The child or parameter of this name, or None. Unlike `getattr` it runs no property, and is quick."""
+    return module._modules.get(name) if name in module._modules else module._parameters.get(name)

@@ -1,19 +1,28 @@
 """Optimizers' step hooks. Torch tells a hook nothing about the `step` around it, so stack frames are asked."""
 
+from typing import Any
+
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from gradsurgery._torch.frames import callers
 
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 
-def runs_step_hooks(optimizer: object) -> bool:
+
+def has_hook_tables(optimizer: object) -> bool:
     return "_optimizer_step_pre_hooks" in getattr(optimizer, "__dict__", ())
 
 
-def is_inner_step(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether the running `step` was reached through `super().step()`, which fires the hooks again."""
-    steps = (
-        frame
-        for frame in callers()
-        if frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
-    )
-    return sum(frame.f_locals.get("self") is optimizer for frame in steps) > 1
+def runs_step_hooks(optimizer: object) -> bool:
+    """A class gets the hooks into its `step` from `Optimizer.__init__`, which wrappers often leave out."""
+    return has_hook_tables(optimizer) and getattr(getattr(type(optimizer), "step", None), "hooked", False)
+
+
+def is_last_pre_hook(optimizer: Any, handle: RemovableHandle) -> bool:
+    return next(reversed(optimizer._optimizer_step_pre_hooks), None) == handle.id
+
+
+def hooked_steps() -> list[Any]:
+    """The optimizers whose `step` is running hooks in this thread. One that called `super().step()` comes twice."""
+    return [frame.f_locals.get("self") for frame in callers() if frame.f_code is _HOOKED_STEP]

@@ -21,6 +21,12 @@ def report_refusals(plan: Plan, host: HostInfo, others: Iterable[Plan]) -> None:
         document.report(("log", "every_n_steps"), "logging needs steps to count. Pass `optimizer=` to `attach`.")
 
 
+def overlap(plan: Plan, other: Plan) -> bool:
+    """Whether two plans have a rule of the same name on the same module or parameter."""
+    places = {place for planned in plan.rules for place in _places(planned)}
+    return any(places & _places(planned) for planned in other.rules)
+
+
 def _places(planned: PlannedRule) -> set[tuple[str, int]]:
     """The rule's name, with the identity of each module or parameter that it acts on."""
     entries = [*planned.parameters, *(site.entry for site in planned.calls)]
@@ -35,8 +41,7 @@ def _problems(
         yield Problem(
             "it is attached to this model already, and would act twice. Call `remove()` on the earlier attachment."
         )
-    timed = rule.schedules or rule.from_step != 0 or rule.until_step is not None
-    if not host.has_clock and (planned.parameters or timed):
+    if not host.has_clock and (planned.parameters or rule.is_timed):
         need = "acts when the optimizer steps" if planned.parameters else "depends on the step"
         yield Problem(f"it {need}. Pass `optimizer=` to `attach`.")
     if host.total_steps is None:

@@ -1,96 +1,86 @@
-"""Finds the two moments of an optimizer's step: when its gradients are final, and when it has moved."""
+"""Finds the optimizers of a run: those that the host gives, and any other that steps what is ours to watch."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from gradsurgery._errors import RuleError
+from gradsurgery._attach.step.hooks import core_of, parameters_of, running_steps
+from gradsurgery._attach.step.watch import Listener, OptimizerWatch
+from gradsurgery._calls.arguments import Args, Kwargs
 from gradsurgery._torch.compiler import never_compiled
-from gradsurgery._torch.optimizers import is_inner_step, runs_step_hooks
+
+_all: weakref.WeakSet["Optimizers"] = weakref.WeakSet()
 
 
-class Listener(Protocol):
-    """Who is told of these moments."""
+class Optimizers:
+    """A watch for each optimizer. One that is made later, or hidden from us, shows in torch's hook on all steps."""
 
-    def on_gradients(self, optimizer: Optimizer, loss_scale: Tensor | None) -> None:
-        """Backward is done. `loss_scale` is what the gradients are still multiplied by."""
+    def __init__(self, listener: Listener, is_ruled: Callable[[set[int]], bool]) -> None:
+        """`is_ruled` says whether a rule acts on any of the parameters with these ids."""
+        self._listener, self._is_ruled = listener, is_ruled
+        self._watches: weakref.WeakKeyDictionary[Any, OptimizerWatch] = (
+            weakref.WeakKeyDictionary()
+        )  # By core and wrapper.
+        self._given: list[Any] = []
+        self._handle: RemovableHandle | None = None
 
-    def before_update(self, optimizer: Optimizer) -> None:
-        """Once in a step, after any clipping."""
+    def __iter__(self) -> Iterator[OptimizerWatch]:
+        return (watch for optimizer, watch in list(self._watches.items()) if optimizer is watch.core)
 
-    def after_update(self, optimizer: Optimizer) -> None: ...
+    def get(self, optimizer: Any) -> OptimizerWatch | None:
+        return self._watches.get(optimizer) or self._watches.get(core_of(optimizer))
 
-
-def innermost(optimizer: Any) -> Optimizer:
-    """Lightning's and Fabric's wrappers do not run step hooks, but the optimizer inside does."""
-    while not runs_step_hooks(optimizer):
-        inner = getattr(optimizer, "optimizer", None)
-        if inner is None:
-            raise RuleError(f"a {type(optimizer).__name__} runs no step hooks. Pass a `torch.optim.Optimizer`.")
-        optimizer = inner
-    return optimizer
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """Read at each step, since groups can be added in mid-run."""
-    return list({id(weight): weight for group in optimizer.param_groups for weight in group["params"]}.values())
-
-
-class OptimizerHooks:
-    """The hooks on one optimizer."""
-
-    def __init__(self, optimizer: Optimizer, listener: Listener) -> None:
-        self.optimizer, self._listener = optimizer, listener
-        self.announced = False  # The listener has had these gradients.
-        self._updating = False
-        self._handles: list[RemovableHandle] = [
-            optimizer.register_step_pre_hook(self._before_step),
-            optimizer.register_step_post_hook(self._after_step),
-        ]
-
-    def announce(self, loss_scale: Tensor | None) -> None:
-        """For a host that sees the gradients before `step` does, as Lightning's does before it clips."""
-        self.announced = True
-        self._listener.on_gradients(self.optimizer, loss_scale)
+    def watch(self, given: Iterable[Any]) -> None:
+        given = list(given)
+        if list(map(id, given)) == list(map(id, self._given)):
+            return
+        self.remove()
+        self._given = given
+        for optimizer in given:
+            self._add(optimizer, is_given=True)
+        if given:
+            _all.add(self)
+            # Weakly, so that a run which was never ended can be freed.
+            self._handle = register_optimizer_step_pre_hook(functools.partial(_on_any_step, weakref.ref(self)))
+            weakref.finalize(self, self._handle.remove)
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        for watch in set(self._watches.values()):
+            watch.remove()
+        if self._handle is not None:
+            self._handle.remove()
+        self._watches.clear()
+        self._given = []
 
-    @never_compiled
-    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_inner_step(optimizer):
-            return None
-        self._updating = False
-        if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": self._followed(kwargs["closure"])}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._followed(args[1]), *args[2:]), kwargs
-        self._gradients_are_final()
-        return None
+    def is_inside_another_step(self, watch: OptimizerWatch | None) -> bool:
+        """As the optimizer inside a sharded or a combined one is. The outer step has dealt with its parameters."""
+        return any(self._watches.get(running, watch) is not watch for running in running_steps())
 
-    def _followed(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        def run() -> Any:
-            self.announced = False
-            loss = closure()
-            self._gradients_are_final()
-            return loss
+    def on_step(self, optimizer: Any) -> None:
+        if (watch := self._watches.get(optimizer)) is not None:
+            watch.has_hooks_after_ours |= watch.hooks[0].stay_last()
+        elif not self.is_inside_another_step(None) and self._concerns_us(optimizer):
+            self._add(optimizer, is_given=False)  # Its own hooks run after this one, so this step is seen too.
 
-        return run
+    def _concerns_us(self, optimizer: Any) -> bool:
+        ids = set(map(id, parameters_of(optimizer)))
+        if any(id(weight) in ids for given in self._given for weight in parameters_of(given)):
+            return True
+        # Each of two attachments may have been given one of two optimizers.
+        elsewhere = (other.get(optimizer) for other in _all)
+        return self._is_ruled(ids) and not any(watch is not None and watch.is_given for watch in elsewhere)
 
-    def _gradients_are_final(self) -> None:
-        if not self.announced:
-            # A loss scaler leaves the unscaling to a fused optimizer, and hands it the scale this way.
-            self.announce(getattr(self.optimizer, "grad_scale", None))
-        if not self._updating:
-            self._updating = True
-            self._listener.before_update(self.optimizer)
+    def _add(self, optimizer: Any, *, is_given: bool) -> None:
+        watch = self.get(optimizer) or OptimizerWatch(optimizer, self._listener, is_given=is_given)
+        watch.wrap_in(optimizer)
+        self._watches[optimizer] = self._watches[watch.core] = watch
 
-    @never_compiled
-    def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not is_inner_step(optimizer):
-            self.announced = False
-            self._listener.after_update(optimizer)
+
+@never_compiled
+def _on_any_step(reference: "weakref.ref[Optimizers]", optimizer: Any, args: Args, kwargs: Kwargs) -> None:
+    if (optimizers := reference()) is not None:
+        optimizers.on_step(optimizer)

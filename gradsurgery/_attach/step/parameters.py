@@ -1,11 +1,11 @@
-"""Runs the rules on parameters when their optimizer steps."""
+"""Runs the rules that change the gradients of parameters."""
 
-import weakref
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from gradsurgery._attach.context import Context
 from gradsurgery._attach.live import AnyRule, LiveRule
@@ -14,22 +14,32 @@ from gradsurgery._rules.base import GradientRule, UpdateRule
 from gradsurgery._torch import norms, shards
 from gradsurgery._torch.storages import with_unknown_sharers
 from gradsurgery._torch.tensors import gradients_of
-from gradsurgery._torch.versions import version
+
+_UNDECIDED = (
+    "its parameters belong to several optimizers that step on one backward, and it limits each one's share on its "
+    "own. For one norm over all of them, add `optimizers: together`. To keep it as it is, add `optimizers: apart`."
+)
 
 
-def _owned(live: AnyRule, owned: set[int]) -> dict[str, Tensor]:
-    return {entry.name: entry.member for entry in live.planned.parameters if id(entry.member) in owned}
+class Share(NamedTuple):
+    """The parameters of one optimizer, and the loss scale that their gradients are still multiplied by."""
+
+    optimizer: Any
+    parameters: list[Tensor]
+    scale: Tensor | None
 
 
-def _rescale(chosen: dict[str, Tensor], apply: Callable[[Tensor, Tensor], Tensor], scale: Tensor) -> None:
-    for grad in gradients_of(chosen.values()):
-        apply(shards.local(grad), scale.to(grad.device).reshape(()))
+_Part = tuple[dict[str, Tensor], Share]  # What one rule has chosen of a share.
 
 
-def _may_move(parameter: Tensor, optimizer: Optimizer) -> bool:
-    """Most of torch's optimizers skip a parameter that has no gradient. Of others that is not known."""
-    skips = type(optimizer).__module__.startswith("torch.optim.") and not isinstance(optimizer, torch.optim.LBFGS)
-    return parameter.grad is not None or not skips
+def chosen_by(live: AnyRule, among: set[int]) -> dict[str, Tensor]:
+    """The rule's parameters that have one of these ids, by name and in the model's order."""
+    entries = live.planned.parameters
+    if len(among) < len(entries):  # With an optimizer for each parameter, a scan would take quadratic time.
+        entries = [
+            entries[position] for position in sorted(live.positions[key] for key in among if key in live.positions)
+        ]
+    return {entry.name: entry.member for entry in entries if id(entry.member) in among}
 
 
 class ParameterRules:
@@ -39,113 +49,92 @@ class ParameterRules:
         self._context = context
         self.on_gradients: list[LiveRule[GradientRule]] = []
         self.on_updates: list[LiveRule[UpdateRule]] = []
-        self._copies: dict[int, list[tuple[LiveRule[UpdateRule], Tensor, Tensor]]] = {}
-        self._changed: dict[int, tuple[int, weakref.ref[Tensor], int]] = {}
+        self._last_shares: dict[str, tuple[int, int]] = {}  # By rule: the backward pass and the optimizer's id.
 
-    def __bool__(self) -> bool:
-        return bool(self.on_gradients or self.on_updates)
+    @functools.cached_property
+    def ruled_ids(self) -> set[int]:
+        """Of the parameters whose gradient some rule acts on."""
+        return set().union(*(live.positions for live in self.on_gradients))
+
+    @property
+    def joining(self) -> list[LiveRule[GradientRule]]:
+        """Those that take the gradients of several optimizers as one."""
+        return [live for live in self.on_gradients if live.rule.across_optimizers == "together"]
 
     @torch.no_grad()
-    def change_gradients(self, optimizer: Optimizer, parameters: list[Tensor], scale: Tensor | None) -> None:
-        rules = self.on_gradients
-        fresh = (
-            [weight for weight in parameters if not self._is_done(weight, optimizer)] if self._changed else parameters
-        )
-        owned = {id(weight) for weight in fresh if weight.grad is not None}
+    def change_gradients(self, shares: Sequence[Share]) -> None:
+        """Each rule in turn acts on each share, or on all at once."""
+        owned: list[set[int]] = []
+        for share in shares:
+            owned.append({id(weight) for weight in share.parameters if weight.grad is not None}.difference(*owned))
+        everything = [weight for share in shares for weight in share.parameters]
         # No state may see a step that the scaler skips. Only `freeze` acts then, since a fused optimizer still runs,
         # and must not meet a gradient for which it has no state.
-        guards_state = any(live.rule.keeps_state and live.has_loss_scaler for live in rules)
-        overflowed = guards_state and self.has_overflowed(parameters)
-        for live in rules:
-            chosen = _owned(live, owned)
-            if not chosen:
-                continue
-            if not live.stepped and (advice := live.rule.advice(optimizer)) is not None:
-                self._context.warn((live.name, "advice"), f"{live.planned.label}: {advice}")
-            live.stepped.update(chosen)
-            self._measure(live, "before", chosen, scale)
-            if not overflowed or live.rule.withholds_gradients:
-                self._change(live, chosen, scale)
-            self._measure(live, "after", chosen, scale)
+        guards_state = any(live.rule.keeps_state and live.has_loss_scaler for live in self.on_gradients)
+        overflowed = guards_state and self.has_overflowed(everything)
+        for live in self.on_gradients:
+            parts = [
+                (chosen, share) for share, ids in zip(shares, owned, strict=True) if (chosen := chosen_by(live, ids))
+            ]
+            for group in [parts] if parts and live.rule.across_optimizers == "together" else zip(parts):
+                self._act(live, group, acts=not overflowed or live.rule.withholds_gradients)
             if live.rule.withholds_gradients:
-                frozen = {id(weight) for weight in chosen.values() if weight.grad is None}
-                owned -= frozen
+                frozen = {id(weight) for chosen, _ in parts for weight in chosen.values() if weight.grad is None}
+                owned = [ids - frozen for ids in owned]
                 if live.rule.until_step is not None and live.active_steps == 0:
                     # These will thaw, so a rule that waits for them is not idle.
-                    for other in (*rules, *self.on_updates):
-                        other.awaited.update(_owned(other, frozen))
-        if overflowed and scale is not None and not self.has_overflowed(parameters):
-            for grad in gradients_of(parameters):  # `freeze` took the overflow away, and the scaler has yet to look.
+                    for other in (*self.on_gradients, *self.on_updates):
+                        other.awaited.update(chosen_by(other, frozen))
+        if overflowed and shares[0].scale is not None and not self.has_overflowed(everything):
+            for grad in gradients_of(everything):  # `freeze` took the overflow away, and the scaler has yet to look.
                 norms.elements(grad).fill_(torch.inf)
-
-    def _measure(self, live: AnyRule, tag: str, chosen: dict[str, Tensor], scale: Tensor | None) -> None:
-        if live.measuring:
-            parameters = list(chosen.values())
-            grads = gradients_of(parameters) or [torch.zeros((), device=parameters[0].device)]
-            live.norm(tag).add_parameters(grads, scale)
-
-    def _change(self, live: LiveRule[GradientRule], chosen: dict[str, Tensor], scale: Tensor | None) -> None:
-        rule = live.rule
-        # Rules work in place, and after `a[None] + b[None]` autograd gives both gradients the same memory.
-        parameters = list(chosen.values())
-        grads = gradients_of(parameters)
-        for position in with_unknown_sharers(grads):
-            parameters[position].grad = grads[position].clone()
-        if scale is not None and not rule.linear:
-            _rescale(chosen, Tensor.div_, scale)
-        try:
-            rule.change_parameters(chosen, live)
-        except Problem as problem:
-            raise RuleError(f"{live.planned.label}: {problem}") from problem.__cause__
-        if scale is not None and not rule.linear:
-            _rescale(chosen, Tensor.mul_, scale)
 
     def has_overflowed(self, parameters: list[Tensor]) -> bool:
         """Waits for the device, as the loss scaler itself does."""
         grads = gradients_of(parameters)
         # Norms are quick, but can overflow where no element does.
         found = bool(grads) and not norms.norms(grads).isfinite().all() and not norms.peaks(grads).isfinite().all()
-        return self._context.host.ranks.any([found], parameters[0].device)[0]
+        return self._context.host.ranks.any([found], self._context.device)[0]
 
-    def _is_done(self, parameter: Tensor, optimizer: Optimizer) -> bool:
-        """Whether another optimizer that also owns it has just stepped on this very gradient."""
-        done = self._changed.get(id(parameter))
-        grad = parameter.grad
-        return (
-            done is not None
-            and grad is not None
-            and done[0] != id(optimizer)
-            and done[1]() is grad
-            and done[2] == version(grad)
-        )
+    def _act(self, live: LiveRule[GradientRule], parts: Sequence[_Part], *, acts: bool) -> None:
+        optimizer = parts[0][1].optimizer
+        if not live.stepped and (advice := live.rule.advice(optimizer)) is not None:
+            self._context.warn((live.name, "advice"), f"{live.planned.label}: {advice}")
+        if live.rule.across_optimizers == "undecided":
+            now = self._context.passes.latest, id(optimizer)
+            before, self._last_shares[live.name] = self._last_shares.get(live.name, now), now
+            if before[0] == now[0] and before[1] != now[1]:
+                live.warn("optimizers", _UNDECIDED)
+        chosen = {name: weight for part, _ in parts for name, weight in part.items()}
+        live.stepped.update(chosen)
+        _measure(live, "before", parts)
+        if acts:
+            _separate(list(chosen.values()))
+            _rescale([] if live.rule.linear else parts, Tensor.div_)
+            try:
+                live.rule.change_parameters(chosen, live)
+            except Problem as problem:
+                raise RuleError(f"{live.planned.label}: {problem}") from problem.__cause__
+            _rescale([] if live.rule.linear else parts, Tensor.mul_)
+        _measure(live, "after", parts)
 
-    def note_shared(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        for parameter in parameters:
-            if parameter.grad is not None:
-                self._changed[id(parameter)] = id(optimizer), weakref.ref(parameter.grad), version(parameter.grad)
 
-    @torch.no_grad()
-    def before_update(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        owned = {id(weight) for weight in parameters if not torch.nn.parameter.is_lazy(weight)}
-        copies = self._copies[id(optimizer)] = []
-        for live in sorted(self.on_updates, key=lambda live: live.rule.has_last_word):
-            rule = live.rule
-            watched = {name: weight for name, weight in _owned(live, owned).items() if _may_move(weight, optimizer)}
-            live.stepped.update(watched)
-            for name, parameter in () if rule.leaves_update_alone(live) and not live.measuring else watched.items():
-                try:
-                    copy = shards.local(parameter).clone() if rule.slice is None else rule.slice.read(parameter)
-                except Problem as problem:
-                    raise RuleError(f"{live.planned.label}: at {name!r}, {problem}") from None
-                copies.append((live, parameter, copy))
+def _measure(live: AnyRule, tag: str, parts: Sequence[_Part]) -> None:
+    for chosen, share in parts if live.measuring else ():
+        parameters = list(chosen.values())
+        grads = gradients_of(parameters) or [torch.zeros((), device=parameters[0].device)]
+        live.norm(tag).add_parameters(grads, share.scale)
 
-    @torch.no_grad()
-    def after_update(self, optimizer: Optimizer) -> None:
-        for live, parameter, before in self._copies.pop(id(optimizer), ()):
-            rule = live.rule
-            after = shards.local(parameter) if rule.slice is None else rule.slice.read(parameter)
-            revised = rule.revised(before, after, live)
-            if live.measuring and rule.logs_update:
-                for tag, values in (("before", after), ("after", revised)):  # A mask of -inf has not moved.
-                    live.norm(tag).add_shard((values - before).masked_fill_(before.isinf(), 0), parameter)
-            after.copy_(revised) if rule.slice is None else rule.slice.write(parameter, revised)
+
+def _separate(parameters: list[Tensor]) -> None:
+    """Rules work in place, and after `a[None] + b[None]` autograd gives both gradients the same memory."""
+    grads = gradients_of(parameters)
+    for position in with_unknown_sharers(grads):
+        parameters[position].grad = grads[position].clone()
+
+
+def _rescale(parts: Iterable[_Part], apply: Callable[[Tensor, Tensor], Tensor]) -> None:
+    for chosen, (_, _, scale) in parts:
+        if scale is not None:
+            for grad in gradients_of(chosen.values()):
+                apply(shards.local(grad), scale.to(grad.device).reshape(()))

@@ -1,98 +1,242 @@
-"""What happens around each optimizer's step: rules on parameters, then measurements."""
+"""What happens around each optimizer's step: rules on gradients, measurements, and rules on the update."""
 
 import copy
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
 
+from gradsurgery._attach.checks.audit import UnseenSteps
 from gradsurgery._attach.checks.unreached import UnreachedParameters
 from gradsurgery._attach.context import Context
 from gradsurgery._attach.live import AnyRule
 from gradsurgery._attach.monitor import Monitor
 from gradsurgery._attach.states import Snapshot
-from gradsurgery._attach.step.optimizers import OptimizerHooks, innermost, parameters_of
-from gradsurgery._attach.step.parameters import ParameterRules
+from gradsurgery._attach.step.hooks import Closure, parameters_of
+from gradsurgery._attach.step.marks import GradientMarks
+from gradsurgery._attach.step.optimizers import Optimizers
+from gradsurgery._attach.step.parameters import ParameterRules, Share, chosen_by
+from gradsurgery._attach.step.rewrites import Rewrites
+from gradsurgery._attach.step.updates import Updates
+from gradsurgery._attach.step.watch import OptimizerWatch
+from gradsurgery._errors import RuleError
+from gradsurgery._torch.backward import NO_BACKWARD, backward_id
+from gradsurgery._torch.optimizers import has_hook_tables
 from gradsurgery._torch.scalers import is_unscaled
+
+_IN_BACKWARD = "`optimizers: together` needs all gradients at once, but an optimizer steps during backward. Use `optimizers: apart`."
 
 
 class Stepper:
-    """Listens to the optimizers of one run."""
+    """The `Listener` of a run's optimizers."""
 
-    def __init__(self, context: Context, unreached: UnreachedParameters) -> None:
-        self._context, self._unreached = context, unreached
-        self._rules = ParameterRules(context)
-        self._hooks: dict[int, OptimizerHooks] = {}
-        self._monitor: Monitor | None = None
+    def __init__(self, context: Context, unreached: UnreachedParameters, unseen: UnseenSteps) -> None:
+        self._context, self._unreached, self._unseen = context, unreached, unseen
+        self.optimizers = Optimizers(self, self._is_ruled)
+        self.is_inside_another_step = self.optimizers.is_inside_another_step
+        # For a host whose clock goes by these steps.
+        self.before_step: Callable[[OptimizerWatch], None] = lambda watch: None
+        self.after_step: Callable[[OptimizerWatch], None] = lambda watch: None
+        self.stepped: set[OptimizerWatch] = set()  # In the running step of the clock.
+        self._owed: weakref.WeakSet[OptimizerWatch] = weakref.WeakSet()  # They sat out the last logged step.
+        self._rules, self._marks, self._rewrites = ParameterRules(context), GradientMarks(), Rewrites(context)
+        self._monitor: Monitor
         self._stateful: list[str] = []  # Rules on activations, whose state changes during backward.
         self._states_at_start: Snapshot = {}
-        self._states_to_keep: Snapshot = {}
-        self._updating: set[int] = set()
 
-    def watch(self, optimizers: Iterable[Any]) -> None:
-        wanted = {id(optimizer): optimizer for optimizer in map(innermost, optimizers)}
-        for key in self._hooks.keys() - wanted.keys():
-            self._hooks.pop(key).remove()
-        for key in wanted.keys() - self._hooks.keys():
-            self._hooks[key] = OptimizerHooks(wanted[key], self)
+    # The clock's steps
 
-    def hooks_of(self, optimizer: Any) -> OptimizerHooks | None:
-        return self._hooks.get(id(innermost(optimizer)))
-
-    def apply_rules(self, optimizer: Any) -> None:
-        """Act on this optimizer's gradients now, ahead of the host's clipping. Its step does not repeat that."""
-        scaler, hooks = self._context.host.scaler, self.hooks_of(optimizer)
-        if hooks is not None:
-            is_scaled = scaler is not None and not is_unscaled(scaler, hooks.optimizer)  # As for a fused optimizer.
-            hooks.announce(self._context.loss_scale() if is_scaled else None)
-
-    def begin_step(self, active: list[AnyRule], rules: ParameterRules, monitor: Monitor) -> None:
-        self._rules, self._monitor = rules, monitor
+    def begin_passes(self, active: list[AnyRule]) -> None:
         self._stateful = [live.name for live in active if live.sites and live.rule.keeps_state]
-        self._updating.clear()
-        for hooks in self._hooks.values():
-            hooks.announced = False
         if self._context.host.scaler is not None:
             self._states_at_start = self._context.states.snapshot(self._stateful)
 
-    def on_gradients(self, optimizer: Optimizer, loss_scale: Tensor | None) -> None:
-        context, monitor, rules = self._context, self._monitor, self._rules
-        if monitor is None:
+    def begin_step(self, rules: ParameterRules, monitor: Monitor) -> None:
+        self._rules, self._monitor, self._marks = rules, monitor, GradientMarks()
+        self.stepped.clear()
+        watches = list(self.optimizers)
+        for watch in watches:
+            watch.ruled_for = watch.measured = None
+        if watches[1:] and any(live.rule.across_optimizers != "apart" for live in rules.on_gradients):
+            self._context.passes.see_every_training_pass()
+
+    def end_step(self) -> bool:
+        """Says whether every optimizer has stepped."""
+        absent = [watch for watch in self.optimizers if watch not in self.stepped]
+        self._owed -= self.stepped
+        self._owed.update(absent if self._context.clock.is_logged_step else ())
+        return not any(watch.is_given for watch in absent)
+
+    # For a host that sees the gradients before `step` does
+
+    def apply_rules(self, optimizer: Any) -> None:
+        """Act on this optimizer's gradients now, ahead of the host's clipping. Its step does not repeat that."""
+        host, watch = self._context.host, self.optimizers.get(optimizer)
+        # A wrapper that is no torch optimizer may replace the gradients, as one for privacy does.
+        if watch is not None and (has_hook_tables(watch.outer) or host.clips or host.scaler is not None):
+            watch.ruled_for = None
+            self._apply(watch, self._scale_ahead_of_step(watch), others_follow=True)
+
+    def close_gradients(self, optimizer: Any) -> None:
+        """All hooks have had their turn since `apply_rules`. The host's clipping comes next."""
+        watch = self.optimizers.get(optimizer)
+        if watch is not None and watch.ruled_for is not None:
+            self._finalise(watch, self._scale_ahead_of_step(watch))
+
+    def skip_step(self, watch: OptimizerWatch) -> None:
+        """The loss scaler has skipped this optimizer's step, which still counts."""
+        self.begin(watch)
+        self.on_gradients(watch)
+        self.on_final_gradients(watch)
+        watch.has_stepped, watch.ruled_for = True, None
+        self.end(watch)
+
+    # The events of a watch
+
+    def begin(self, watch: OptimizerWatch) -> None:
+        if watch.is_running:  # The last step raised.
+            for updates in filter(None, (watch.updates, watch.wrapper_updates)):
+                updates.recover()
+            if watch.ruled_for is None and self._marks.needing_rules(parameters_of(watch.core), watch):
+                self._monitor.start_over(watch.measured or [], parameters_of(watch.core))
+                watch.measured = None
+        watch.is_running, watch.has_stepped = True, False
+        watch.updates = watch.wrapper_updates = None
+        self.before_step(watch)
+        if watch.is_wrapped and not watch.is_thinly_wrapped:
+            holding = [live for live in self._rules.on_updates if live.rule.holds(live)]
+            watch.wrapper_updates = Updates(holding, watch.outer) if holding else None
+
+    def repeat(self, closure: Closure) -> Any:
+        with self._context.as_repeat(self._stateful):
+            return closure()
+
+    def on_gradients(self, watch: OptimizerWatch) -> None:
+        if watch.ruled_for != self._context.passes.latest:
+            self._apply(watch, _scale_in_step(watch), others_follow=watch.has_hooks_after_ours)
+        elif not watch.is_final:  # They were ruled together with another optimizer's, and since then perhaps unscaled.
+            self._marks.note(self._ruled(watch))
+
+    def on_final_gradients(self, watch: OptimizerWatch) -> None:
+        self._finalise(watch, _scale_in_step(watch))
+
+    def accept_gradients(self, watch: OptimizerWatch) -> None:
+        if watch.is_final and watch.ruled_for is not None:
+            self._marks.note(self._ruled(watch))
+
+    def copy_weights(self, watch: OptimizerWatch) -> None:
+        with self._measuring(watch):
+            if watch.updates is None and self._rules.on_updates:
+                watch.updates = Updates(self._rules.on_updates, watch.core, watch.own_copies)
+            if self._context.clock.measuring:
+                self._monitor.copy_weights(watch, parameters_of(watch.core))
+
+    def before_update(self, watch: OptimizerWatch) -> None:
+        with self._measuring(watch):
+            if self._context.clock.measuring:
+                self._monitor.on_clipped(parameters_of(watch.core), _scale_in_step(watch))
+
+    def after_update(self, watch: OptimizerWatch) -> None:
+        updates, watch.updates, watch.has_stepped = watch.updates, None, True
+        if updates is not None:
+            with self._measuring(watch):
+                updates.revise(watch.core)
+
+    def end(self, watch: OptimizerWatch) -> None:
+        updates, watch.wrapper_updates, watch.is_running = watch.wrapper_updates, None, False
+        if updates is not None:
+            updates.revise(watch.outer)
+        self._monitor.after_update(watch)
+        if watch.has_stepped:
+            watch.measured = None
+            self.stepped.add(watch)
+            self._marks.note(self._ruled(watch), finished_by=watch)
+            self._unseen.on_step(watch.core)
+            self.after_step(watch)
+
+    # Gradients
+
+    def _apply(self, watch: OptimizerWatch, scale: Tensor | None, *, others_follow: bool) -> None:
+        context, rules = self._context, self._rules
+        watch.ruled_for, watch.is_final = context.passes.latest, False
+        if not (rules.on_gradients or self._unreached.is_pending or self._states_at_start):
             return
-        first = id(optimizer) not in self._updating
-        measures = first and (context.clock.measuring or monitor.measures_every_step)
-        if not (rules or measures or self._unreached.is_pending or self._states_at_start):
-            return
-        parameters = parameters_of(optimizer)
-        if context.host.hides_gradients is None:
-            self._unreached.check(parameters)
+        parameters = parameters_of(watch.core)
+        self._unreached.check(parameters)
         if self._states_at_start and rules.has_overflowed(parameters):
             context.states.restore(copy.deepcopy(self._states_at_start))
-        if rules.on_gradients:
-            # LBFGS calls its closure again and again. Logs and states take only the first call.
-            kept = context.states.snapshot([] if first else [live.name for live in rules.on_gradients])
-            rules.change_gradients(optimizer, parameters, loss_scale)
-            context.states.restore(kept)
-        if measures:
-            monitor.on_gradients(parameters, loss_scale)
-
-    def before_update(self, optimizer: Optimizer) -> None:
-        if self._rules.on_updates:
-            self._rules.before_update(optimizer, parameters_of(optimizer))
-        if self._monitor is not None and self._context.clock.measuring and self._monitor.looks_at_updates:
-            self._monitor.before_update(id(optimizer), parameters_of(optimizer), getattr(optimizer, "grad_scale", None))
-        self._updating.add(id(optimizer))
-        self._context.clock.pause()
-        self._states_to_keep = self._context.states.snapshot(self._stateful if isinstance(optimizer, LBFGS) else [])
-
-    def after_update(self, optimizer: Optimizer) -> None:
-        if id(optimizer) not in self._updating or self._monitor is None:
+        if not rules.on_gradients:
             return
-        self._updating.remove(id(optimizer))
-        self._context.clock.resume()
-        self._context.states.restore(self._states_to_keep)
-        self._rules.after_update(optimizer)
-        if len(self._hooks) > 1 and self._rules:
-            self._rules.note_shared(optimizer, parameters_of(optimizer))
-        self._monitor.after_update(id(optimizer))
+        shares = [Share(watch.core, self._marks.needing_rules(parameters, watch), scale)]
+        for other in self._joined_with(watch):
+            other.ruled_for, other.is_final = context.passes.latest, False
+            fresh = self._marks.needing_rules(parameters_of(other.core), other)
+            shares.append(Share(other.core, fresh, self._scale_ahead_of_step(other)))
+        if watch.measured is None:
+            with self._measuring(watch), self._monitor.recording() as watch.measured:
+                rules.change_gradients(shares)
+        else:
+            with context.as_repeat(live.name for live in rules.on_gradients):
+                rules.change_gradients(shares)
+        ruled = self._ruled(watch)
+        self._marks.note(ruled)
+        if others_follow:
+            self._rewrites.before_others(rules, ruled)
+
+    def _finalise(self, watch: OptimizerWatch, scale: Tensor | None) -> None:
+        """Mend what others have done to the gradients since the rules acted, and measure them."""
+        if changed := [weight for weight in self._ruled(watch) if not self._marks.is_unchanged(weight)]:
+            wrapper = f"the optimizer {type(watch.outer).__name__}" if watch.is_final else None
+            self._rewrites.after_others(
+                self._rules, Share(watch.core, parameters_of(watch.core), scale), changed, wrapper
+            )
+            self._marks.note(self._ruled(watch))
+        if not watch.is_final:
+            watch.is_final = True
+            with self._measuring(watch), self._monitor.recording() as measured:
+                if self._context.clock.measuring or self._monitor.measures_every_step:
+                    self._monitor.on_gradients(parameters_of(watch.core), scale)
+            watch.measured = [*(watch.measured or ()), *measured]
+            self.stepped.add(watch)
+
+    def _joined_with(self, watch: OptimizerWatch) -> list[OptimizerWatch]:
+        """The other optimizers whose gradients a rule takes together with this one's."""
+        joining = [live for live in self._rules.joining if chosen_by(live, set(map(id, parameters_of(watch.core))))]
+        others = [other for other in self.optimizers if other is not watch] if joining else []
+        if others and backward_id() != NO_BACKWARD:
+            raise RuleError(f"{joining[0].planned.label}: {_IN_BACKWARD}")
+        ids = {
+            other: {id(weight) for weight in parameters_of(other.core) if weight.grad is not None} for other in others
+        }
+        return [other for other in others if any(chosen_by(live, ids[other]) for live in joining)]
+
+    def _ruled(self, watch: OptimizerWatch) -> list[Tensor]:
+        """The optimizer's parameters whose gradient a rule acts on."""
+        if not self._rules.on_gradients:
+            return []
+        ids = self._rules.ruled_ids
+        return [weight for weight in parameters_of(watch.core) if id(weight) in ids]
+
+    def _is_ruled(self, ids: set[int]) -> bool:
+        return any(chosen_by(live, ids) for live in (*self._rules.on_gradients, *self._rules.on_updates))
+
+    def _scale_ahead_of_step(self, watch: OptimizerWatch) -> Tensor | None:
+        scaler = self._context.host.scaler
+        is_scaled = scaler is not None and not (is_unscaled(scaler, watch.core) or is_unscaled(scaler, watch.outer))
+        return self._context.loss_scale() if is_scaled else None
+
+    @contextmanager
+    def _measuring(self, watch: OptimizerWatch) -> Iterator[None]:
+        """An optimizer that sat out the last logged step is measured on the next step that it takes."""
+        clock = self._context.clock
+        with clock.overruled(
+            clock.measuring or (watch in self._owed and clock.is_in_batch and clock.every_n_steps > 0)
+        ):
+            yield
+
+
+def _scale_in_step(watch: OptimizerWatch) -> Tensor | None:
+    """A loss scaler leaves the unscaling to a fused optimizer, and hands it the scale this way."""
+    return getattr(watch.core, "grad_scale", None)

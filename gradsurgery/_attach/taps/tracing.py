@@ -37,7 +37,7 @@ def prepare() -> None:
 
 def graph_breaker(sites: Sequence[AnySite]) -> list[Wrapper]:
     """A wrapper that names the first rule which cannot be traced, if there is one. The compiler's words name none."""
-    apart = [site for site in sites if site.planned.op is not None or not site.rule.is_traceable]
+    apart = [site for site in sites if site.planned.op is not None or not site.rule.stays_in_graph]
     if not apart:
         return []
     reason = f"{apart[0].label}: this rule runs between compiled graphs. Compile without `fullgraph=True`."

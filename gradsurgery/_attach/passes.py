@@ -1,0 +1,79 @@
+"""Tells the backward passes that train from those that a model runs for a value, as for a gradient penalty.
+
+The others are called side passes here. They count for logs and state only in a step that has no training pass.
+"""
+
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
+
+from gradsurgery._calls.containers import is_floating
+from gradsurgery._plan.index import ModelIndex
+from gradsurgery._torch.backward import NO_BACKWARD, backward_id, is_training_backward
+
+
+class Passes:
+    """The backward passes of the running step."""
+
+    def __init__(self, index: ModelIndex) -> None:
+        self._index = index
+        self.latest = NO_BACKWARD  # The last training pass that was seen.
+        self.has_trained = False  # In this step.
+        self._latest_side = NO_BACKWARD
+        self._if_both: dict[object, Callable[[], None]] = {}
+        self._hooks: list[RemovableHandle] | None = None
+
+    def is_side_pass(self) -> bool:
+        """Whether the code that asks runs in a side pass. That is also how a pass comes to be seen."""
+        backward = backward_id()
+        if backward == self.latest or backward == NO_BACKWARD:
+            return False
+        if backward != self._latest_side and is_training_backward():
+            self._on_training_pass(backward)
+            return False
+        self._latest_side = backward
+        self.see_every_training_pass()
+        return True
+
+    def if_both_sorts(self, key: object, call: Callable[[], None]) -> None:
+        """From a side pass: have `call` made, once for `key`, if this step also has a training pass."""
+        if self.has_trained:
+            call()
+        else:
+            self._if_both[key] = call
+
+    def see_every_training_pass(self) -> None:
+        """Also those that reach no site. That takes a hook on each parameter, so it is done only where needed."""
+        if self._hooks is None:
+            self._hooks = on_accumulation([entry.member for entry in self._index.parameters], self._on_accumulation)
+
+    def begin_step(self) -> None:
+        self.has_trained = False
+        self._if_both.clear()
+
+    def close(self) -> None:
+        hooks, self._hooks = self._hooks, []
+        for hook in hooks or ():
+            hook.remove()
+
+    def _on_accumulation(self, parameter: Tensor) -> None:
+        if (backward := backward_id()) != self.latest:
+            self._on_training_pass(backward)
+
+    def _on_training_pass(self, backward: int) -> None:
+        self.latest, self.has_trained = backward, True
+        while self._if_both:
+            self._if_both.popitem()[1]()
+
+
+def on_accumulation(parameters: Iterable[Tensor], hook: Callable[[Tensor], None]) -> list[RemovableHandle]:
+    """Have `hook` called when a parameter has got its gradient, also one that is frozen now and thaws later."""
+    handles = []
+    for parameter in parameters:
+        if not is_lazy(parameter) and is_floating(parameter) and parameter.is_leaf and not parameter.is_inference():
+            is_trained = parameter.requires_grad
+            handles.append(parameter.requires_grad_().register_post_accumulate_grad_hook(hook))
+            parameter.requires_grad_(is_trained)
+    return handles

@@ -1,0 +1,141 @@
+"""Runs the rules that revise an optimizer's step: copies what they name before it, and writes back after it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from gradsurgery._attach.live import LiveRule
+from gradsurgery._attach.step.hooks import parameters_of
+from gradsurgery._attach.step.parameters import chosen_by
+from gradsurgery._errors import Problem, RuleError, listed
+from gradsurgery._rules.base import UpdateRule
+from gradsurgery._torch import norms, shards
+
+_MOST_SAMPLED = 16
+_OWN_COPY = (
+    "{optimizer} keeps a copy of the weights ({keys} in its state), which this rule does not reach and which may come "
+    "back into them. Give these parameters a group with a learning rate of their own instead."
+)
+
+
+def is_from_torch(optimizer: Any) -> bool:
+    """Torch's optimizers call their closure before they move anything, and keep no copy of the weights."""
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def _may_move(parameter: Tensor, optimizer: Any) -> bool:
+    """Most of torch's optimizers skip a parameter that has no gradient. Of others that is not known."""
+    return parameter.grad is not None or not is_from_torch(optimizer) or isinstance(optimizer, torch.optim.LBFGS)
+
+
+class OwnCopies:
+    """The keys under which an optimizer's state tracks the weights, as that of a schedule-free one does."""
+
+    def __init__(self) -> None:
+        self._keys: list[str] | None = None
+
+    def keys(self, optimizer: Any) -> list[str]:
+        """Found once, as soon as there is a state: they hold what lies nearer to the weights than to 0 or the gradient."""
+        if self._keys is None and not is_from_torch(optimizer):
+            state = getattr(optimizer, "state", {})
+            sample = [weight for weight in parameters_of(optimizer) if state.get(weight)][:_MOST_SAMPLED]
+            if sample:
+                self._keys = [
+                    key for key in state[sample[0]] if _tracks(sample, [state[weight].get(key) for weight in sample])
+                ]
+        return self._keys or []
+
+
+def _tracks(weights: list[Tensor], held: list[Any]) -> bool:
+    if not all(
+        isinstance(copy, Tensor) and copy.shape == weight.shape for weight, copy in zip(weights, held, strict=True)
+    ):
+        return False
+
+    def distance(tensors: Sequence[Tensor | None]) -> float:
+        pairs = ((shards.local(copy), other) for copy, other in zip(held, tensors, strict=True))
+        gaps = [copy if other is None else copy - shards.local(other).to(copy.device) for copy, other in pairs]
+        return float(torch.linalg.vector_norm(norms.norms([gap.nan_to_num(0, 0, 0) for gap in gaps])))
+
+    return distance(weights) < min(distance([None] * len(held)) / 2, distance([weight.grad for weight in weights]))
+
+
+class _Copy(NamedTuple):
+    """What one rule names of one parameter, as it was before the step."""
+
+    live: LiveRule[UpdateRule]
+    parameter: Tensor
+    before: Tensor
+    in_state: dict[str, Tensor]  # The same of the optimizer's own copies, if the rule holds the values.
+
+
+class Updates:
+    """The copies for one call of one optimizer's `step`."""
+
+    @torch.no_grad()
+    def __init__(self, rules: Sequence[LiveRule[UpdateRule]], optimizer: Any, own: OwnCopies | None = None) -> None:
+        """`own` is None for a wrapper: the optimizer inside has its own `Updates`, and does the measuring."""
+        self._own, self._copies = own, list[_Copy]()
+        owned = {id(weight) for weight in parameters_of(optimizer) if not is_lazy(weight)}
+        for live in sorted(rules, key=lambda live: live.rule.has_last_word):
+            watched = {name: weight for name, weight in chosen_by(live, owned).items() if _may_move(weight, optimizer)}
+            live.stepped.update(watched if own else ())
+            for name, parameter in (
+                () if live.rule.leaves_update_alone(live) and not live.measuring else watched.items()
+            ):
+                try:
+                    in_state = {
+                        key: _copied(live, held) for key, held in self._held(live, parameter, optimizer).items()
+                    }
+                    self._copies.append(_Copy(live, parameter, _copied(live, parameter), in_state))
+                except Problem as problem:
+                    raise RuleError(f"{live.planned.label}: at {name!r}, {problem}") from None
+
+    @torch.no_grad()
+    def revise(self, optimizer: Any) -> None:
+        keys = self._own.keys(optimizer) if self._own and self._copies else []
+        for live, parameter, before, in_state in self._copies:
+            rule = live.rule
+            after = _named(live, parameter)
+            revised = rule.revised(before, after, live)
+            if live.measuring and rule.logs_update and self._own:
+                for tag, values in (("before", after), ("after", revised)):  # A mask of -inf has not moved.
+                    live.norm(tag).add_shard((values - before).masked_fill_(before.isinf(), 0), parameter)
+            _write(live, parameter, revised)
+            for key, held in self._held(live, parameter, optimizer).items():
+                _write(live, held, in_state.get(key, before).to(held))  # A new copy starts at the weights.
+            if keys and not (rule.holds(live) or rule.leaves_update_alone(live)):
+                live.warn("own copy", _OWN_COPY.format(optimizer=type(optimizer).__name__, keys=listed(keys)))
+
+    @torch.no_grad()
+    def recover(self) -> None:
+        """The step raised, perhaps after it had moved some of the parameters."""
+        for live, parameter, before, _ in self._copies:
+            if live.rule.holds(live):
+                _write(live, parameter, before)
+            elif not torch.equal(before, _named(live, parameter)):
+                live.warn("failed step", "a step raised after it had moved parameters, and that part was not revised.")
+
+    def _held(self, live: LiveRule[UpdateRule], parameter: Tensor, optimizer: Any) -> dict[str, Tensor]:
+        """The optimizer's own copies of a parameter, where they must be held with it."""
+        keys = self._own.keys(optimizer) if self._own and live.rule.holds(live) else []
+        state = optimizer.state.get(parameter, {}) if keys else {}
+        return {key: state[key] for key in keys if key in state}
+
+
+def _named(live: LiveRule[UpdateRule], tensor: Tensor) -> Tensor:
+    return shards.local(tensor) if live.rule.slice is None else live.rule.slice.read(tensor)
+
+
+def _copied(live: LiveRule[UpdateRule], tensor: Tensor) -> Tensor:
+    return _named(live, tensor).clone() if live.rule.slice is None else _named(live, tensor)
+
+
+def _write(live: LiveRule[UpdateRule], tensor: Tensor, values: Tensor) -> None:
+    if live.rule.slice is None:
+        shards.local(tensor).copy_(values)
+    else:
+        live.rule.slice.write(tensor, values)

@@ -1,0 +1,132 @@
+"""Finds the steps of a loop that tells nothing but when its optimizers step.
+
+The last of the given optimizers ends a step. But the order in which they step must not matter, and whether another is
+still to come shows only afterwards. So while one still holds gradients, the engine runs ahead and leaves the step open.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradsurgery._attach.patches import Patches
+from gradsurgery._attach.step.hooks import parameters_of
+from gradsurgery._attach.step.watch import OptimizerWatch
+from gradsurgery._calls.arguments import Args, Kwargs
+from gradsurgery._errors import RuleError
+from gradsurgery._session.session import Session
+from gradsurgery._torch.backward import NO_BACKWARD, after_this_backward, backward_id
+from gradsurgery._torch.scalers import stepped_by_scaler
+
+_UNKNOWN_SCALER = (
+    "the loop steps through a GradScaler that `attach` was not given, so rules and logs would see scaled gradients "
+    "and miss skipped steps. Pass `scaler=` to `attach`."
+)
+_TWO_CLOCKS = (
+    "it depends on the step, and an optimizer that `attach` was not given has stepped the same parameters as one that "
+    "it was given. Its steps were counted so far, and no longer are. Pass both, with the one that ends a step last."
+)
+
+
+class LoopSteps:
+    """Drives a session from the steps of a loop's optimizers."""
+
+    def __init__(self, session: Session, optimizers: Sequence[Any]) -> None:
+        self._session, self._engine, self._context = session, session.engine, session.engine.context
+        self._stepper, self._passes = self._engine.stepper, self._context.passes
+        self._stepper.before_step, self._stepper.after_step = self._before_step, self._after_step
+        self._last_given = self._stepper.optimizers.get(optimizers[-1]) if optimizers else None
+        self._heir: OptimizerWatch | None = None  # An optimizer that was made later, and has taken that one's place.
+        self._takes_heirs = True
+        self._metrics: dict[str, float] = {}
+        self._steps_seen, self._ended_after = 0, NO_BACKWARD
+        self._is_due = self._is_open = self._has_ended = False
+        self._patches = Patches()
+        if self._context.host.scaler is not None:
+            self._patches.wrap(self._context.host.scaler, "step", self._through_scaler)
+        if optimizers[1:]:
+            self._passes.see_every_training_pass()
+
+    def metrics(self) -> dict[str, float]:
+        self._close_open_step()
+        return self._metrics
+
+    def end(self, *, completed: bool) -> None:
+        if self._has_ended:
+            return
+        self._has_ended = True
+        try:
+            if completed:
+                self._close_open_step()
+                self._session.end(alone=True)
+        finally:
+            self._is_open = False
+            self._session.close()
+            self._patches.undo()
+
+    def _through_scaler(self, step: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """A step that the scaler skips never reaches the optimizer."""
+        before = self._steps_seen
+        result = step(*args, **kwargs)
+        if self._steps_seen == before and not self._has_ended:
+            watch = self._stepper.optimizers.get(args[0] if args else kwargs["optimizer"])
+            if watch is not None:
+                self._stepper.skip_step(watch)
+        return result
+
+    def _before_step(self, watch: OptimizerWatch) -> None:
+        if self._steps_seen == 0 and self._context.host.scaler is None and stepped_by_scaler():
+            if self._engine.rules:
+                watch.is_running = False
+                raise RuleError(_UNKNOWN_SCALER)
+            self._context.warn("scaler", _UNKNOWN_SCALER)
+        self._steps_seen += 1
+        if self._is_open and watch not in self._stepper.stepped and self._passes.latest == self._ended_after:
+            self._engine.come_back()
+            self._is_open, self._is_due = False, True
+        self._close_open_step()
+
+    def _after_step(self, watch: OptimizerWatch) -> None:
+        self._is_due |= self._ends_step(watch)
+        if self._is_due and backward_id() == NO_BACKWARD:
+            self._conclude()
+        elif self._is_due:  # It steps during backward, and others will follow in this pass.
+            after_this_backward(self._conclude)
+
+    def _ends_step(self, watch: OptimizerWatch) -> bool:
+        if watch is self._last_given:
+            if self._heir is not None:
+                self._heir, self._takes_heirs = None, False
+                for live in self._engine.rules:
+                    if live.rule.is_timed:
+                        live.warn("two clocks", _TWO_CLOCKS)
+            return True
+        if watch.is_given or not self._takes_heirs or self._last_given is None:
+            return False
+        self._passes.see_every_training_pass()
+        if self._heir not in (None, watch) and self._passes.latest == self._ended_after != NO_BACKWARD:
+            return False  # The one was made again as several.
+        if set(map(id, parameters_of(self._last_given.core))).isdisjoint(map(id, parameters_of(watch.core))):
+            return False
+        self._heir = watch
+        return True
+
+    def _conclude(self) -> None:
+        if not self._is_due or self._has_ended:
+            return
+        self._is_due, self._ended_after = False, self._passes.latest
+        waiting = (watch for watch in self._stepper.optimizers if watch not in self._stepper.stepped)
+        if any(weight.grad is not None for watch in waiting for weight in parameters_of(watch.core)):
+            self._is_open = True
+            self._engine.run_ahead()
+        else:
+            self._turn()
+
+    def _close_open_step(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._engine.come_back()
+            self._turn()
+
+    def _turn(self) -> None:
+        if (reading := self._session.end_step()) is not None:
+            self._metrics = self._metrics | reading.scalars if reading.is_partial else reading.scalars
+        self._session.begin_step(self._session.steps_done)
