@@ -5,14 +5,15 @@ from collections.abc import Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor, nn
+import numpy as np
+from torch import Generator, Tensor, nn
+from torch.compiler import is_compiling
 
-from gradsurgery._errors import Problem, listed
+from gradsurgery._calls.stores import PLAIN, attributes_of, is_open, parts_of
 
-Path = tuple[Any, ...]
+Path = tuple[Any, ...]  # Below an object it leads through that object's own stores.
 Found = list[tuple[Path, Tensor]]
 
-_PLAIN = (type(None), bool, int, float, str, bytes)
 _DEEPEST = 16  # Containers may refer to themselves.
 
 
@@ -20,31 +21,41 @@ def is_floating(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def tensors_in(value: Any, path: Path = (), *, strict: bool = False) -> Found:
-    """Every floating tensor. With `strict`, refuse an object that hides one which needs a gradient."""
+def tensors_in(value: Any, path: Path = (), *, and_objects: bool = False) -> Found:
+    """Every floating tensor in containers. With `and_objects`, also whatever may hold more besides."""
     if isinstance(value, Tensor):
         return [(path, value)] if is_floating(value) else []
-    if isinstance(value, _PLAIN) or len(path) > _DEEPEST:
+    if isinstance(value, PLAIN) or len(path) > _DEEPEST:
         return []
     if not _is_container(value):
-        hidden = _hidden_fields(value, 3) if strict else []
-        if hidden:
-            names = [".".join(map(str, (*path, field))) for field in hidden]
-            raise Problem(
-                f"a {type(value).__name__} holds tensors that need a gradient, and rules do not look into such "
-                f"objects unasked. Name the tensors that you mean with `pick`, such as {listed(names)}."
-            )
-        return []
+        return [(path, value)] if and_objects and is_open(value) else []
     found: Found = []
     for key, item in entries_of(value):
-        found += tensors_in(item, (*path, key), strict=strict)
-    return found
+        found += tensors_in(item, (*path, key), and_objects=and_objects)
+    return [*found, (path, value)] if and_objects and extras_of(value) else found
+
+
+def extras_of(container: Any) -> dict[str, Any]:
+    """The attributes of a container that are not its entries, such as what a dataclass sets in `__post_init__`."""
+    if type(container) in (tuple, list, dict, SimpleNamespace) or not is_open(container):
+        return {}
+    is_plain_dataclass = is_dataclass(container) and not isinstance(container, Mapping)
+    if is_compiling() and not is_plain_dataclass:  # The compiler does not model these attributes.
+        return {}
+    entries, keeps_entries = dict(entries_of(container)), has_own_stores(container)
+    return {
+        name: part
+        for name, part in attributes_of(container).items()
+        if not (isinstance(part, PLAIN) or name in entries or (keeps_entries and name.startswith("_")))
+    }
 
 
 def mutables_in(value: Any, path: Path = ()) -> list[tuple[Path, Any]]:
-    """Every container whose entries can be assigned, outer ones first."""
-    if isinstance(value, Tensor) or not _is_container(value) or len(path) > _DEEPEST:
+    """Every container whose entries can be assigned, outer ones first, and every object."""
+    if isinstance(value, (Tensor, *PLAIN)) or len(path) > _DEEPEST:
         return []
+    if not _is_container(value):
+        return [(path, value)] if is_open(value) else []
     is_frozen = is_dataclass(value) and type(value).__dataclass_params__.frozen
     is_fixed = (
         is_frozen or isinstance(value, tuple) or (isinstance(value, Mapping) and not isinstance(value, MutableMapping))
@@ -54,35 +65,49 @@ def mutables_in(value: Any, path: Path = ()) -> list[tuple[Path, Any]]:
 
 
 def contents(container: Any) -> dict[Any, Any]:
-    return dict(entries_of(container))
+    """What it holds itself. An object's stores have their own contents."""
+    return parts_of(container) if has_own_stores(container) else dict(entries_of(container))
+
+
+def is_object(value: Any) -> bool:
+    """Whether it may hold tensors, and is no container whose entries say which."""
+    return not _is_container(value) and is_open(value)
+
+
+def has_own_stores(value: Any) -> bool:
+    """Whether it is an object, or a container that keeps its entries elsewhere, as a `UserDict` does."""
+    if isinstance(value, (tuple, list, dict, SimpleNamespace)) or not is_open(value):
+        return False
+    return not is_dataclass(value) or hasattr(type(value), "__getattr__")
 
 
 def _is_container(value: Any) -> bool:
-    return isinstance(value, (tuple, list, Mapping, SimpleNamespace)) or is_dataclass(value)
+    if isinstance(value, (tuple, list, dict, SimpleNamespace)) or is_dataclass(value):
+        return True
+    return isinstance(value, Mapping) and not (is_open(value) and _computes_activations(value))
+
+
+def _computes_activations(mapping: Mapping[Any, Any]) -> bool:
+    """Whether each read gives a new tensor, as in a lazy stack. Only what it keeps can then be replaced."""
+    for key, item in mapping.items():
+        if isinstance(item, Tensor) and item.requires_grad:
+            return mapping[key] is not item
+    return False
 
 
 def is_dataclass(value: Any) -> bool:
-    return hasattr(type(value), "__dataclass_fields__") and not isinstance(value, nn.Module)
+    # The compiler cannot ask an array's or a generator's class for an attribute.
+    return not isinstance(value, (nn.Module, np.ndarray, Generator)) and hasattr(type(value), "__dataclass_fields__")
 
 
 def entries_of(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, (tuple, list)):
         return list(enumerate(value))
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and _is_container(value):
         return list(value.items())
     if is_dataclass(value):
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return [] if isinstance(value, (Tensor, nn.Module)) else list(getattr(value, "__dict__", {}).items())
-
-
-def _hidden_fields(value: Any, depth: int) -> list[str]:
-    fields = []
-    for name, item in entries_of(value):
-        if isinstance(item, Tensor):
-            fields += [name] if item.grad_fn is not None else []
-        elif depth > 1 and not isinstance(item, _PLAIN) and not _is_container(item):
-            fields += [f"{name}.{field}" for field in _hidden_fields(item, depth - 1)]
-    return fields
+    return list(parts_of(value).items()) if is_open(value) else []
 
 
 def item_of(value: Any, key: Any) -> Any:

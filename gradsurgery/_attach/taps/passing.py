@@ -12,10 +12,13 @@ from gradsurgery._calls import containers
 from gradsurgery._calls.arguments import Args, Kwargs, with_arguments
 from gradsurgery._calls.containers import Found, Path
 from gradsurgery._calls.rebuild import refill, replaced
+from gradsurgery._calls.stores import held_by, is_layer_cache, needing_gradients, parts_of
 from gradsurgery._torch.nodes import next_sequence_number
 
 Swap = tuple[Path, Tensor, Tensor, bool]  # Where, the old tensor, the new one, and whether they share memory.
-Passed = list[tuple[Any, dict[Any, Any]]]  # Each mutable container in a call's arguments, with what it held before.
+Snapshot = dict[Any, Any] | None  # What a container or an object held. None for one that is there to be written to.
+Passed = list[tuple[Any, Snapshot]]  # Each mutable container and each object in a call's arguments, before the call.
+_MOST_WATCHED = 512  # Values in one object. Every tapped call pays for them, also one that only logs.
 
 
 def link(aliases: AliasWatch, old: Tensor, new: Tensor, label: str) -> None:
@@ -30,7 +33,8 @@ def call_with(aliases: AliasWatch, call: Call, args: Args, kwargs: Kwargs, swaps
     """Call with other inputs. What the call does to them in place reaches the caller's own, as it did before."""
     copies: list[tuple[Any, Any]] = []
     args, kwargs = with_arguments(args, kwargs, [(path, new) for path, _, new, _ in swaps], copies)
-    filled = [(original, copy, containers.contents(copy)) for original, copy in copies if copy is not kwargs]
+    mutable = [(original, copy) for original, copy in copies if copy is not kwargs and not isinstance(copy, tuple)]
+    filled = [(original, copy, containers.contents(copy), _snapshot(copy)) for original, copy in mutable]
     shared = [(old, new, None if is_compiling() else new.grad_fn) for _, old, new, aliased in swaps if aliased]
     since = 0 if is_compiling() else next_sequence_number()
     output = call(args, kwargs)
@@ -43,15 +47,18 @@ def call_with(aliases: AliasWatch, call: Call, args: Args, kwargs: Kwargs, swaps
             traced_aliases.write_back(old, new)
         elif new.grad_fn is not history:
             output = written_back(aliases, old, new, output, since)
-    edited = [(original, copy) for original, copy, before in filled if _was_edited(copy, before)]
-    return _pass_back_edits(edited, [(old, new) for _, old, new, _ in swaps] + copies, output) if edited else output
+    for original, copy, entries, _ in filled:
+        if _differ(containers.contents(copy), entries):
+            _pass_back_edits(original, copy, [(old, new) for _, old, new, _ in swaps] + copies)
+    edited = [(original, copy) for original, copy, _, before in filled if _was_edited(copy, before)]
+    return _with_originals(output, edited) if edited else output
 
 
 def passed_containers(args: Args, kwargs: Kwargs) -> Passed:
     passed: Passed = []
     for value in (*args, *kwargs.values()):
         if type(value) is not Tensor:
-            passed += [(found, containers.contents(found)) for _, found in containers.mutables_in(value)]
+            passed += [(found, _snapshot(found)) for _, found in containers.mutables_in(value)]
     return passed
 
 
@@ -62,24 +69,51 @@ def output_with(output: Any, changes: Found, passed: Passed) -> Any:
     return replaced(output, changes, keep=[given for given, before in passed if _was_edited(given, before)])
 
 
-def _was_edited(container: Any, before: dict[Any, Any]) -> bool:
-    after = containers.contents(container)
+def _snapshot(container: Any) -> Snapshot:
+    """Its entries, and those of its own stores: a write to one of them is a write to the container."""
+    if not containers.has_own_stores(container):
+        return containers.contents(container)
+    if is_layer_cache(container):
+        return None
+    if is_compiling():  # A walk through any object that passes by would bring guards and graph breaks.
+        return {} if containers.is_object(container) else dict(containers.entries_of(container))
+    return {(key,): part for key, part in parts_of(container).items()} | dict(held_by(container, most=_MOST_WATCHED))
+
+
+def _was_edited(container: Any, before: Snapshot) -> bool:
+    after = _snapshot(container)
+    return before is None or after is None or _differ(after, before)
+
+
+def _differ(after: dict[Any, Any], before: dict[Any, Any]) -> bool:
     return list(after) != list(before) or any(after[key] is not before[key] for key in after)
 
 
 def written_back(aliases: AliasWatch, old: Tensor, new: Tensor, output: Any, since: int) -> Any:
     """The output of a call that changed `new` in place, once the caller's `old` knows of the change."""
-    aliases.write_back(old, new, [tensor for _, tensor in containers.tensors_in(output)], since)
+    aliases.write_back(old, new, _all_tensors(output), since)
     return old if output is new else output
 
 
-def _pass_back_edits(edited: list[tuple[Any, Any]], pairs: list[tuple[Any, Any]], output: Any) -> Any:
-    """The call appended to a list or wrote to a dict, of which it got a copy, and may have returned that copy."""
-    for original, copy in edited:
-        items = containers.contents(copy).items()
-        refill(original, {key: next((old for old, new in pairs if new is item), item) for key, item in items})
-    originals = {id(copy): original for original, copy in edited}
+def _all_tensors(output: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    for _, found in containers.tensors_in(output, and_objects=True):
+        tensors += [found] if isinstance(found, Tensor) else [held for _, held in needing_gradients(held_by(found))]
+    return tensors
+
+
+def _pass_back_edits(original: Any, copy: Any, pairs: list[tuple[Any, Any]]) -> None:
+    """The call appended to a list or wrote to a dict, of which it got a copy."""
+    items = containers.contents(copy).items()
+    refill(original, {key: next((old for old, new in pairs if new is item), item) for key, item in items})
+
+
+def _with_originals(output: Any, edited: list[tuple[Any, Any]]) -> Any:
+    """A call that returns what it wrote to returns the caller's own."""
     returned = [
-        (path, originals[id(found)]) for path, found in containers.mutables_in(output) if id(found) in originals
+        (path, original)
+        for path, found in containers.mutables_in(output)
+        for original, copy in edited
+        if type(copy) is type(found) and copy is found
     ]
     return replaced(output, returned) if returned else output
