@@ -8,6 +8,8 @@ matrix products, calibrated to 50 ms on one thread. Each row is the median ratio
 On a machine whose steps vary by more than 1%, that ratio cannot decide the target. So the cost is also added up from
 its parts: what watching adds to a step without any products, as a share of 50 ms, plus the share of a core that
 the polling thread takes.
+
+The last row times the recording of an edit, with its history on the disk, after 2,000 earlier edits and after 10.
 """
 
 import contextlib
@@ -21,10 +23,11 @@ from pathlib import Path
 import lightning.pytorch as pl
 import torch
 
-from benchmarks.harness import Row, ratio
+from benchmarks.harness import Row, paired, ratio
 from gradsurgery import GradSurgery
 from gradsurgery._session.watch import FileWatch
 from tests.support.loopback import LoopbackDDP
+from tests.support.revisions import Editor
 
 STEP_SECONDS, BLOCK, WIDTH = 0.05, 8, 256
 RULES = "rules:\n  damp:\n    kind: scale\n    parameter: layer\n    factor: 0.5\n"
@@ -121,6 +124,12 @@ def share_of_polling(seconds: float = 3) -> float:
         return (time.process_time() - start) / seconds
 
 
+def late_edit_over_early(rounds: int) -> Row:
+    with tempfile.TemporaryDirectory() as early, tempfile.TemporaryDirectory() as late:
+        times = paired({"early": Editor(early, 10).edit, "late": Editor(late, 2000).edit}, rounds)
+    return ratio("an edit after 2,000 others, over one after 10", times["late"], times["early"], at_most=1.2)
+
+
 def run(rounds: int = 24) -> Iterator[Row]:
     torch.set_num_threads(1)
     products, polling = products_in_a_step(), share_of_polling()
@@ -132,3 +141,4 @@ def run(rounds: int = 24) -> Iterator[Row]:
         pairs = zip(empty["watched"], empty["plain"], strict=True)
         shares = [100 * ((watched - plain) / STEP_SECONDS + polling) for watched, plain in pairs]
         yield Row.of(f"the same from its parts, {where}", shares, unit="%", at_most=1)
+    yield late_edit_over_early(2 * rounds)

@@ -27,11 +27,12 @@ class Dashboard:
             return
         self._flow = self._flow or Flow(plan, step)
         self._flow.on_rules(step, plan, is_edit=is_edit)
-        self._layout.add(plan)
+        has_new_charts = self._layout.add(plan)
         text = revision_text(step, plan, config, "" if self._config is None else difference(self._config, config))
         self._config = config
         for board in self._boards:
-            board.layout(self._layout, step)
+            if has_new_charts:
+                board.layout(self._layout, step)
             # A tag for each revision, since TensorBoard keeps only a sample of one tag's steps.
             board.text(f"gradsurgery/rules_from_step_{step}", text, step)
             board.flush()

@@ -30,7 +30,8 @@ class Flow:
     def on_rules(self, step: int, plan: Plan, *, is_edit: bool) -> None:
         log, markers = plan.spec.log, markers_of(plan)
         self._is_wanted = log.flow and (log.every_n_steps != 0 or self.history.readings > 0)
-        self._markers, self._holding = self._markers | markers, set(markers)
+        self._markers |= markers
+        self._holding = set(markers)
         self.edits += [step] if is_edit else []
         self.step, self._is_stale = step, True
 

@@ -16,9 +16,14 @@ class Layout:
     def __init__(self) -> None:
         self._charts: dict[str, list[str]] = {}
 
-    def add(self, plan: Plan) -> None:
+    def add(self, plan: Plan) -> bool:
+        """Says whether that brought a new chart or a new line."""
+        has_grown = False
         for title, tags in _charts(plan):
-            self._charts[title] = list(dict.fromkeys([*self._charts.get(title, ()), *tags]))
+            known = self._charts.get(title, [])
+            self._charts[title] = list(dict.fromkeys([*known, *tags]))
+            has_grown |= self._charts[title] != known
+        return has_grown
 
     def categories(self, prefix: str) -> dict[str, dict[str, tuple[str, list[str]]]]:
         # One category: when TensorBoard merges runs, it loses charts of those that the first run lacks.

@@ -1,5 +1,6 @@
 """Records each revision of a run's rules: in memory, on the screen, in the loggers and in `history.yaml`."""
 
+import bisect
 import os
 from typing import Any
 
@@ -7,8 +8,9 @@ from gradsurgery._attach.context import Context
 from gradsurgery._plan.describe import describe
 from gradsurgery._plan.plan import Plan
 from gradsurgery._session.host import Host, Outlets
+from gradsurgery._session.screen import show
 from gradsurgery._session.sources import RuleSource
-from gradsurgery._spec.history import keep_other_history, write_history
+from gradsurgery._spec.history_file import HistoryFile
 from gradsurgery._spec.record import difference, recorded
 
 
@@ -21,8 +23,7 @@ class RevisionLog:
         outlets = host.outlets(is_live=source.is_live)
         self._prints, folder, self.dashboard = outlets if context.host.ranks.rank == 0 else Outlets()
         path = None if folder is None else os.path.join(folder, "gradsurgery", "history.yaml")
-        self._path = None if path is None or source.replays(path) else path
-        self._has_written = False
+        self._file = None if path is None or source.replays(path) else HistoryFile(path)
 
     def changes_in(self, plan: Plan) -> str:
         return difference(self.revisions[-1]["config"], recorded(plan.spec)) if self.revisions else ""
@@ -32,13 +33,14 @@ class RevisionLog:
         config, changes = recorded(plan.spec), self.changes_in(plan)
         if changes or not self.revisions:
             # A revision that never saw a whole step is no part of the run.
-            self.revisions = [*self._before(step), {"step": step, "config": config}]
+            self.revisions = self._before(step)  # A copy of pointers: nanoseconds for each.
+            self.revisions.append({"step": step, "config": config})
         if self._prints:
-            print("\n".join(filter(None, [heading, describe(plan), self._length(plan, length_before)])), flush=True)
+            show("\n".join(filter(None, [heading, describe(plan), self._length(plan, length_before)])))
         if self.dashboard is not None:
             self.dashboard.on_rules(step, plan, config, is_edit=bool(changes))
-        if self._path is not None:
-            self._write(self._path)
+        if self._file is not None:
+            self._write(self._file)
 
     def change_length(self, step: int, before: int | None) -> None:
         """From `step` on, 100% is another count of steps. A replay needs the one that held until then."""
@@ -49,12 +51,14 @@ class RevisionLog:
 
     def close(self) -> None:
         """The last writes, while the loggers are still open."""
+        if self._file is not None:
+            self._file.close()
         dashboard, self.dashboard = self.dashboard, None
         if dashboard is not None:
             dashboard.close()
 
     def _before(self, step: int) -> list[dict[str, Any]]:
-        return [revision for revision in self.revisions if revision["step"] < step]
+        return self.revisions[: bisect.bisect_left(self.revisions, step, key=lambda revision: revision["step"])]
 
     def _length(self, plan: Plan, before: int | None) -> str:
         """What 100% is, in words, where a rule depends on that."""
@@ -63,12 +67,9 @@ class RevisionLog:
             return ""
         return f"  100% is {total} steps" + ("" if before in (None, total) else f", and was {before} so far")
 
-    def _write(self, path: str) -> None:
+    def _write(self, file: HistoryFile) -> None:
         try:
-            if not self._has_written:
-                keep_other_history(path, self.revisions)
-            write_history(path, self.revisions)
-            self._has_written = True
+            file.write(self.revisions)
         except Exception as error:  # A remote file system has errors of its own.
             message = f"the history cannot be written ({error}). The run goes on, and its checkpoints hold it too."
-            self._context.warn("history", f"{path}: {message}")
+            self._context.warn("history", f"{file.path}: {message}")

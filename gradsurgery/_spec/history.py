@@ -1,5 +1,6 @@
 """The rules of a run over time, as `history.yaml` holds them."""
 
+import bisect
 import contextlib
 import itertools
 import os
@@ -36,7 +37,7 @@ class History(NamedTuple):
 
     def at(self, step: int) -> Revision:
         """The revision that holds at `step`. The first also holds before its own step."""
-        return next((revision for revision in reversed(self.revisions) if revision.step <= step), self.revisions[0])
+        return self.revisions[max(bisect.bisect_right(self.revisions, step, key=lambda found: found.step) - 1, 0)]
 
 
 class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
@@ -55,10 +56,13 @@ def _text(dumper: Any, value: str) -> Any:
 _Dumper.add_representer(str, _text)
 
 
+def dumped(value: Any) -> bytes:
+    """YAML in ASCII and without folded lines, since our reader tidies odd spaces and indents."""
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, width=2**30).encode()
+
+
 def _content(revisions: list[dict[str, Any]]) -> bytes:
-    """The file's bytes: in ASCII and without folded lines, since our reader tidies odd spaces and indents."""
-    history = {"version": VERSION, "revisions": revisions}
-    return yaml.dump(history, Dumper=_Dumper, sort_keys=False, width=2**30).encode()
+    return dumped({"version": VERSION, "revisions": revisions})
 
 
 def keep_other_history(path: str, revisions: list[dict[str, Any]]) -> None:
