@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradsurgery import GradSurgery, SurgeryWarning, attach
+from gradsurgery._attach.checks.nonfinite import BackwardOrder
 from tests.support.boards import board, written
 from tests.support.by_hand import edited, norm_of
 from tests.support.checks import assert_identical, gradients
@@ -122,6 +123,25 @@ def test_the_warning_comes_once_and_names_the_places_nearest_the_loss():
     assert "in the parameters of 'third', the parameters of 'second', the parameters of 'first'. " in message
     [message] = complaints((1,), {"every_n_steps": 2, "activations": "*"}, 2)
     assert "in the output of 'third', the parameters of 'third', the output of 'second', and 3 more. " in message
+
+
+def test_the_warning_says_only_what_is_known_of_the_start():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        attach(model, {"log": {"every_n_steps": 5}}, optimizer=optimizer),
+    ):
+        warnings.simplefilter("always")
+        for step in range(5):
+            optimizer.zero_grad()
+            model(torch.tensor([math.nan if step == 1 else 1.0])).square().backward()
+            optimizer.step()
+    message = str(caught[0].message)
+    assert "seen at step 4. It is in all 2 measured places" in message
+    assert "any step since the last logged one" in message
+    assert "parameters of" not in message
+    assert "any step" not in BackwardOrder(None).complaint(4, ["here"], ["grad_norm/total"], every_n_steps=1)
 
 
 def test_a_step_that_is_not_logged_warns_only_with_peaks():

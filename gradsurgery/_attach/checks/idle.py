@@ -1,6 +1,9 @@
 """Warns of rules and sites that matched, and then never acted."""
 
+import inspect
 from collections.abc import Collection, Sequence
+
+from torch import nn
 
 from gradsurgery._attach.context import Context
 from gradsurgery._attach.live import AnyRule, AnySite, Progress
@@ -8,6 +11,7 @@ from gradsurgery._errors import listed
 from gradsurgery._plan.structure import is_callable
 
 _PATIENCE = 50  # Active steps.
+_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning")
 
 
 class IdleRules:
@@ -93,7 +97,8 @@ def _cause(site: AnySite) -> str:
     op, method = site.planned.op, site.planned.method
     if site.progress is Progress.UNCALLED:
         if op is not None:
-            return f"no call of {op!r} was seen with gradients on. An op inside another torch function cannot be seen."
+            unseen = "An op inside another torch function cannot be seen."
+            return f"no call of {op!r} was seen with gradients on.{_other_methods(site)} {unseen}"
         if method is None and not is_callable(site.planned.module):
             return "it has no forward of its own. Name the modules in it, or a `method`."
         direct = "" if method else " If the model calls its `.forward()` directly, add `method: forward`."
@@ -103,3 +108,22 @@ def _cause(site: AnySite) -> str:
     if site.progress is Progress.CALLED:
         return "no tensor there needs a gradient. Check `pick`, and whether anything before it is trained."
     return "no gradient came back to it. Check that the loss depends on it."
+
+
+def _other_methods(site: AnySite) -> str:
+    """The fix for an op that the module calls outside the method that the rule watches."""
+    method = site.planned.method
+    others = [name for name in _own_methods(site.planned.module) if name != (method or "forward")]
+    watched = f" Only {'the call of the module' if method is None else f'`{method}`'} is watched."
+    if "training_step" in others:
+        return f"{watched} For an op in `training_step` itself, set `method: training_step`."
+    if others:
+        return f"{watched} For an op in another method ({listed(others)}), set `method` to its name."
+    return ""
+
+
+def _own_methods(module: nn.Module) -> list[str]:
+    """Those that its author wrote, and not torch or Lightning."""
+    classes = [base for base in type(module).__mro__ if base.__module__.partition(".")[0] not in _FRAMEWORKS]
+    names = [name for base in classes for name, member in vars(base).items() if inspect.isfunction(member)]
+    return [name for name in dict.fromkeys(names) if name == "forward" or not hasattr(nn.Module, name)]

@@ -43,7 +43,7 @@ class BackwardOrder:
     def note(self, place: str, parameter: Tensor | None = None) -> None:
         self._ranks.setdefault(place, len(self._ranks))
 
-    def complaint(self, step: int, places: list[str], tags: list[str]) -> str:
+    def complaint(self, step: int, places: list[str], tags: list[str], every_n_steps: int | None = None) -> str:
         """The warning. `places` are in model order, whose reverse is the best guess where none was recorded."""
         if not places:
             when = "since the last logged step, before" if tags == ["grad_norm/peak"] else "at"
@@ -51,12 +51,20 @@ class BackwardOrder:
                 f"non-finite gradient {when} step {step}. It shows in {_first_of(tags)}, but in no layer of the model "
                 "on this step. To find its place, log more often, and add modules to `log.activations`."
             )
+        is_first = every_n_steps == 1 or step == 0
+        earlier = "" if is_first else " It may have begun at any step since the last logged one."
+        if len(places) > 1 and self._ranks and self._ranks.keys() <= set(places):
+            return (
+                f"non-finite gradient seen at step {step}. It is in all {len(places)} measured places, which does not "
+                f"tell where it began: a loss or weights that are already non-finite affect every layer.{earlier} "
+                "Check the loss, the batch and the weights, or run under `torch.autograd.detect_anomaly()`."
+            )
         nearest = places[::-1]
         nearest.sort(key=lambda place: self._ranks.get(place, len(self._ranks)))
         return (
-            f"non-finite gradient at step {step}. Nearest the loss it is in {_first_of(nearest)}. If the loss is "
-            "finite, the cause is at the first of these or just after it in forward. To narrow that down, add modules "
-            "to `log.activations`, or run that step under `torch.autograd.detect_anomaly()`."
+            f"non-finite gradient seen at step {step}. Nearest the loss it is in {_first_of(nearest)}.{earlier} If the "
+            "loss and the weights are still finite, look at the first of these and just after it in forward. To narrow "
+            "that down, add modules to `log.activations`, or run under `torch.autograd.detect_anomaly()`."
         )
 
 
