@@ -184,7 +184,9 @@ class Monitor:
         places |= {place_of_output(name): gauge.value(sums) or 0 for name, gauge in self._activations.items()}
         bad = [place for place, norm in places.items() if not math.isfinite(norm)]
         if tags:
-            self._context.warn("non-finite", self.order.complaint(reading.step, bad, tags))
+            self._context.warn(
+                "non-finite", self.order.complaint(reading.step, bad, tags, self._context.clock.every_n_steps)
+            )
 
 
 def _grouped(part: PerParameter, family: str, entries: list[Entry]) -> Groups:

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from gradsurgery._calls.containers import is_floating
 from gradsurgery._plan.index import ModelIndex
 from gradsurgery._torch.backward import NO_BACKWARD, backward_id, is_training_backward
+from gradsurgery._torch.transforms import outside_transforms
 
 
 class Passes:
@@ -73,7 +74,8 @@ def on_accumulation(parameters: Iterable[Tensor], hook: Callable[[Tensor], None]
     handles = []
     for parameter in parameters:
         if not is_lazy(parameter) and is_floating(parameter) and parameter.is_leaf and not parameter.is_inference():
-            is_trained = parameter.requires_grad
-            handles.append(parameter.requires_grad_().register_post_accumulate_grad_hook(hook))
-            parameter.requires_grad_(is_trained)
+            with outside_transforms():
+                is_trained, parameter.requires_grad = parameter.requires_grad, True
+                handles.append(parameter.register_post_accumulate_grad_hook(hook))
+                parameter.requires_grad = is_trained
     return handles

@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from gradsurgery._attach.context import Context
 from gradsurgery._measure.gauges import Norm, unscaled
 from gradsurgery._torch import norms
+from gradsurgery._torch.transforms import is_batched_gradient, levels_of, outside_transforms
 
 _probes: weakref.WeakValueDictionary[int, "Probe"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -40,11 +41,13 @@ class Probe:
             return grad
         if self._notify is not None:
             self._notify()
-        if self._context.clock.measuring and self._gauge is not None:
-            size = unscaled(norms.norm(grad.detach()), self._context.loss_scale())
-            self._gauge.add_activation(size)
-            if self._implied is not None:
-                self._implied[0].add_activation(size * self._implied[1])
+        if self._context.clock.measuring and self._gauge is not None and not is_batched_gradient(grad):
+            *_, real = levels_of(grad)
+            with outside_transforms():
+                size = unscaled(norms.norm(real.detach()), self._context.loss_scale())
+                self._gauge.add_activation(size)
+                if self._implied is not None:
+                    self._implied[0].add_activation(size * self._implied[1])
         return grad
 
 

@@ -9,13 +9,15 @@ the compiler elides.
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, strided
 from torch.autograd import Function
 from torch.compiler import is_compiling
 
 from gradsurgery._torch.functions import call_backward_directly, unchecked_apply
 from gradsurgery._torch.modes import under_torch_func
 from gradsurgery._torch.versions import keeping_version
+
+Change = Callable[[Tensor], Tensor]
 
 
 class Cut(Function):
@@ -25,8 +27,8 @@ class Cut(Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        forward: Callable[[Tensor], Tensor] | None,
-        backward: Callable[[Tensor], Tensor | None],
+        forward: Change | None,
+        backward: Change,
     ) -> Tensor:
         ctx.change = backward
         if forward is not None:
@@ -42,7 +44,7 @@ class EagerCut(Function):
     """`Cut` of x itself, for callers who know that `records_plainly()`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, backward: Change) -> Tensor:
         ctx.change = backward
         new = x.detach()
         if x.__dict__:
@@ -58,7 +60,7 @@ class EagerHistory(EagerCut):
     """`history_of`, for the same callers."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, backward: Change) -> Tensor:
         ctx.change = backward
         return x.new_empty_strided(x.shape, (0,) * x.dim())
 
@@ -67,7 +69,7 @@ class Graft(Function):
     """The value of `target`, which must be detached, on the history of `source`."""
 
     @staticmethod
-    def forward(ctx: Any, source: Tensor, target: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(ctx: Any, source: Tensor, target: Tensor, backward: Change) -> Tensor:
         ctx.change = backward
         return target.clone() if is_compiling() else target.detach()
 
@@ -90,6 +92,28 @@ class Fan(Function):
         return ctx.change(*grads), None, None
 
 
+class TransformedGraft(Function):
+    """`Graft` in the form that `torch.func` takes. It copies: under a transform no one could watch an alias."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(source: Tensor, value: Tensor, backward: Change, tangent: Change | None) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.change, ctx.tangent, ctx.dtype = *inputs[2:], output.dtype
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.change(grad), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
+        return (tangent if ctx.tangent is None else ctx.tangent(tangent)).to(ctx.dtype, copy=True)
+
+
 class _Rebase(Function):
     """An in-place op that changes no element, and sends the whole gradient to `current`."""
 
@@ -104,26 +128,27 @@ class _Rebase(Function):
         return grad.new_zeros(()).expand(grad.shape), grad
 
 
-def _applier(function: type[Function]) -> Callable[..., Tensor]:
-    unchecked = unchecked_apply(function)
-
-    def apply(*args: Any) -> Tensor:
-        if is_compiling() or under_torch_func():
-            return function.apply(*args)
-        return unchecked(*args)
-
-    return apply
-
-
-_cut = _applier(Cut)
-graft = _applier(Graft)
+_plain_cut, _plain_graft = unchecked_apply(Cut), unchecked_apply(Graft)
 eager_cut, eager_history = unchecked_apply(EagerCut), unchecked_apply(EagerHistory)
 call_backward_directly(EagerCut)
 call_backward_directly(EagerHistory)
 
 
-def cut(x: Tensor, forward: Callable[[Tensor], Tensor] | None, backward: Callable[[Tensor], Tensor | None]) -> Tensor:
-    return share_attributes(x, _cut(x, forward, backward))
+def cut(x: Tensor, forward: Change | None, backward: Change, tangent: Change | None = None) -> Tensor:
+    """`tangent` is what `backward` does, for the forward mode of `torch.func`."""
+    if is_compiling():
+        return Cut.apply(x, forward, backward)
+    if under_torch_func():
+        return TransformedGraft.apply(x, x.detach() if forward is None else forward(x.detach()), backward, tangent)
+    return share_attributes(x, _plain_cut(x, forward, backward))
+
+
+def graft(source: Tensor, target: Tensor, backward: Change) -> Tensor:
+    if is_compiling():
+        return Graft.apply(source, target, backward)
+    if under_torch_func():
+        return TransformedGraft.apply(source, target, backward, None)
+    return _plain_graft(source, target, backward)
 
 
 def share_attributes(old: Tensor, new: Tensor) -> Tensor:
@@ -134,11 +159,14 @@ def share_attributes(old: Tensor, new: Tensor) -> Tensor:
 
 
 def placeholder(x: Tensor) -> Tensor:
-    """The shape of `x` without its memory, for a value that is never read."""
-    return x.clone() if is_compiling() else x.new_empty_strided(x.shape, (0,) * x.dim())
+    """The shape of `x`, where possible without its memory, for a value that is never read."""
+    if is_compiling():
+        return x.clone()
+    has_strides = x.layout is strided and not (x.is_nested or under_torch_func())
+    return x.new_empty_strided(x.shape, (0,) * x.dim()) if has_strides else x.detach()
 
 
-def history_of(x: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
+def history_of(x: Tensor, backward: Change) -> Tensor:
     """The present history of `x` without its memory. Later in-place ops on `x` do not reach it."""
     return cut(x, placeholder, backward)
 

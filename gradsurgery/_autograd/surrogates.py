@@ -11,6 +11,7 @@ from torch.autograd import Function
 
 from gradsurgery._autograd.cut import placeholder
 from gradsurgery._errors import Problem
+from gradsurgery._torch.modes import is_transformed
 from gradsurgery._torch.tensors import widened
 
 sigmoid, tanh, silu, gelu = torch.sigmoid, torch.tanh, F.silu, F.gelu  # Their own derivatives serve.
@@ -30,16 +31,28 @@ class _Slope(Function):
         return ctx.derive(grad, *ctx.saved_tensors), None
 
 
+def _with_slope(x: Tensor, derive: Callable[[Tensor, Tensor], Tensor], function: Callable[[Tensor], Tensor]) -> Tensor:
+    """`derive` is the backward of `function`, which is computed only where no Function of ours can stand in."""
+    return function(x) if is_transformed() or x.is_nested else _Slope.apply(x, derive)
+
+
 def clip(x: Tensor, min: float = -1.0, max: float = 1.0) -> Tensor:
-    return _Slope.apply(x, lambda grad, x: torch.where((x >= min) & (x <= max), grad, 0))
+    return _with_slope(x, lambda grad, x: torch.where((x >= min) & (x <= max), grad, 0), lambda x: x.clamp(min, max))
 
 
 def fast_sigmoid(x: Tensor, slope: float = 25.0) -> Tensor:
-    return _Slope.apply(x, lambda grad, x: grad / (1 + slope * widened(x).abs()) ** 2)
+    return _with_slope(
+        x, lambda grad, x: grad / (1 + slope * widened(x).abs()) ** 2, lambda x: x / (1 + slope * widened(x).abs())
+    )
 
 
 def atan(x: Tensor, alpha: float = 2.0) -> Tensor:
-    return _Slope.apply(x, lambda grad, x: grad * (alpha / 2) / (1 + (math.pi * alpha / 2 * widened(x)) ** 2))
+    width = math.pi * alpha / 2
+    return _with_slope(
+        x,
+        lambda grad, x: grad * (alpha / 2) / (1 + (width * widened(x)) ** 2),
+        lambda x: (width * widened(x)).atan() / math.pi,
+    )
 
 
 def rotation(source: Tensor, target: Tensor, dim: int | None = None) -> Tensor:

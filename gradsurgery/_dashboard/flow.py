@@ -25,6 +25,7 @@ class Flow:
         self._markers: dict[str, RuleMarker] = {}
         self._holding: set[str] = set()
         self._is_wanted = self._is_stale = self._has_failed = False
+        self._late: dict[str, float] = {}  # Layers whose optimizer sat out a logged step, for the next column.
         self._due, self._drawn_at = _FIRST_DUE, time.monotonic()
 
     def on_rules(self, step: int, plan: Plan, *, is_edit: bool) -> None:
@@ -36,7 +37,11 @@ class Flow:
         self.step, self._is_stale = step, True
 
     def on_reading(self, reading: Reading) -> None:
-        self.history.add(reading.step, reading.layers)
+        if reading.is_partial:  # A column of its own would show all other layers as without a gradient.
+            self._late = self._late | reading.layers
+            return
+        self.history.add(reading.step, self._late | reading.layers)
+        self._late = {}
         self.step, self._is_stale = reading.step, True
 
     @property

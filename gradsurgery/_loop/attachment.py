@@ -87,7 +87,7 @@ def attach(
         allow_imports: The packages from which `with` and `through` may import.
     """
     require_module(model)
-    given = [] if optimizer is None else [optimizer]
+    given: list[Any] = [] if optimizer is None else [optimizer]
     if isinstance(optimizer, Iterable):
         given = list(optimizer.values() if isinstance(optimizer, Mapping) else optimizer)
     optimizers = list({id(core_of(each)): each for each in given}.values())

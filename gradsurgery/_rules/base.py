@@ -122,6 +122,8 @@ class Rule(Place):
             yield Problem(
                 "'until_step' is not after 'from_step', so the rule would never hold. Raise it.", "until_step"
             )
+        if self.passes == "backward" and not self.can_skip_passes:
+            yield Problem("under this kind the true gradient is gone for every pass. Use `passes: all`.", "passes")
 
     def effect(self) -> str:
         """What the rule does at its sites, in words."""
@@ -238,7 +240,7 @@ class GradientRule(Rule):
 
     @property
     def is_idempotent(self) -> bool:
-        """Whether acting on its own result changes nothing, so that it can act again on a gradient that was rewritten."""
+        """Whether acting on its own result changes nothing, so that it can act again on a rewritten gradient."""
         return False
 
     @property

@@ -1,8 +1,10 @@
 """`combine`: the gradients that heads send to one shared activation are merged, and not just summed."""
 
+import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import torch
@@ -82,6 +84,16 @@ class Combine(CallingRule):
     def keeps_state(self) -> bool:
         return self.callee.name in ("balance", *aggregators.WITH_MEMORY)
 
+    def can_resume(self, states: Mapping[str, dict[str, Any]], partners: list[str]) -> bool:
+        """Not if the heads are more or fewer now. Each aggregator's memory has its own form, so it is tried out."""
+        merge, matrix = self.merger(partners), torch.eye(len(partners), device="cpu")
+        try:
+            for site in states if merge else ():
+                merge(matrix, site, _Trial(copy.deepcopy(states[site])))  # type: ignore[misc, arg-type]
+        except (Problem, RuntimeError):
+            return False
+        return True
+
     def tags(self, partners: list[str]) -> dict[str, str]:
         sizes = {f"norm/{head}": "norm" for head in partners}
         cosines = {f"cosine/{head}/{other}": "cosine" for head, other in itertools.combinations(partners, 2)}
@@ -113,6 +125,19 @@ class Combine(CallingRule):
                 "Return one value per column."
             )
         return merged.to(matrix)
+
+
+@dataclass
+class _Trial:
+    """As much of a `Run` as an aggregator needs, around one site's state."""
+
+    held: dict[str, Any]
+
+    def state(self, site: str) -> dict[str, Any]:
+        return self.held
+
+    def seed(self, site: str, seed: int, *, per_rank: bool) -> int:
+        return seed
 
 
 def _balance(matrix: Tensor, state: dict[str, Any], shares: tuple[float, ...], decay: float) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradsurgery._errors import Problem
 from gradsurgery._rules.fields import Flag, Integer, Keys
 from gradsurgery._torch import shards
+from gradsurgery._torch.modes import under_torch_func
 
 
 class Part(Keys):
@@ -71,7 +72,7 @@ class Part(Keys):
 
     def positions(self, tensor: Tensor) -> Tensor:
         """The chosen positions in this rank's shard of `tensor`."""
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or under_torch_func():  # What either makes must not be cached.
             return torch.cat([torch.arange(*run, device=tensor.device) for run in self.runs(tuple(tensor.shape))])
         first = shards.offset(tensor, self.dim)
         return _positions(self, tuple(tensor.shape), first, shards.local(tensor).shape[self.dim], tensor.device)

@@ -14,6 +14,7 @@ from gradsurgery._rules.part import Part
 from gradsurgery._rules.schedule import Varying
 from gradsurgery._torch import shards
 from gradsurgery._torch.foreach import multiply_each
+from gradsurgery._torch.modes import under_torch_func
 from gradsurgery._torch.tensors import gradients_of, widened
 
 # Optimizers that divide by the gradient's own size, or take only its sign.
@@ -28,7 +29,8 @@ def times(grad: Tensor, factor: float | Tensor) -> Tensor:
         return torch.where(factor == 0, 0, product).to(grad.dtype)
     if factor == 0:
         return torch.zeros_like(grad)
-    return grad * (factor if grad.dtype is not torch.float32 or torch.compiler.is_compiling() else as_float32(factor))
+    is_plain = grad.dtype is torch.float32 and not (torch.compiler.is_compiling() or under_torch_func())
+    return grad * (as_float32(factor) if is_plain else factor)
 
 
 @functools.lru_cache(maxsize=256)

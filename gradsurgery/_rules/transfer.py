@@ -12,6 +12,7 @@ from gradsurgery._rules.base import SITES, Place
 from gradsurgery._rules.callers import CallingRule
 from gradsurgery._rules.fields import Bound, Integer, Keys, Positive
 from gradsurgery._rules.references import Named, NoOptions, Reference, check_arguments, names_one_of, reference_to
+from gradsurgery._torch.modes import is_transformed
 from gradsurgery._torch.tensors import form_of
 
 _NARROWINGS = ("exclude", "type", "pick", "method", "op")
@@ -147,6 +148,6 @@ class Transfer(CallingRule):
             raise Problem(
                 f"{self.callee} gave {form_of(path)} for a source of shape {tuple(source.shape)}. Keep the shape."
             )
-        if not path.requires_grad:
+        if not path.requires_grad and not is_transformed():
             raise Problem(f"the result of {self.callee} has no gradient. Use differentiable torch ops on the source.")
         return path

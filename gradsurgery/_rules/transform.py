@@ -1,13 +1,17 @@
 """`transform`: g becomes `fn(g, context, **args)`."""
 
-from collections.abc import Callable, Mapping
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from gradsurgery._calls.containers import is_floating
 from gradsurgery._errors import Problem
 from gradsurgery._rules.base import Gradient, GradientRule, Run
 from gradsurgery._rules.callers import CallingRule
@@ -62,8 +66,30 @@ def grokfast(grad: Tensor, context: TransformContext, alpha: float = 0.98, gain:
             f"`grokfast` averages over steps, but the gradient's shape went from {tuple(average.shape)} to "
             f"{tuple(grad.shape)}. Use it on parameters, or drop the last, shorter batch."
         )
-    context.state["average"] = average = wide.clone() if average is None else alpha * average + (1 - alpha) * wide
-    return grad + gain * average
+    moved = wide.clone() if average is None else alpha * average + (1 - alpha) * wide
+    is_finite = norms.peaks([wide])[0].isfinite()  # One bad gradient must not stay in the average for good.
+    if average is not None or is_finite:  # Only the first call waits for the device.
+        context.state["average"] = moved if average is None else torch.where(is_finite, moved, average)
+    return grad + gain * moved
+
+
+@contextmanager
+def _kept_finite(state: dict[str, Any], grad: Tensor) -> Iterator[None]:
+    """Undo what a gradient that is not finite does to a function's state, if it leaves inf or NaN there."""
+    before = copy.deepcopy(state) if state and not _is_finite(grad) else None
+    was_empty = not state
+    yield
+    if (before is not None or (was_empty and state and not _is_finite(grad))) and not _is_finite(state):
+        state.clear()
+        state.update(before or {})
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return not is_floating(value) or bool(norms.peaks([value.detach()]).isfinite())
+    if isinstance(value, (dict, list, tuple, set)):
+        return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, float) or math.isfinite(value)
 
 
 class _NoiseOptions(Keys):
@@ -153,7 +179,8 @@ class Transform(CallingRule, GradientRule):
         if self.callee.is_built_in:
             return _BUILT_INS[self.callee.name][0](grad, context, **self.args).to(grad.dtype)
         # A copy, which the function may change in place or keep in its state.
-        changed = self.call_own(grad.clone(), context)
+        with _kept_finite(context.state, grad):
+            changed = self.call_own(grad.clone(), context)
         if not isinstance(changed, Tensor) or changed.shape != grad.shape:
             raise Problem(
                 f"{self.callee} gave {form_of(changed)} for the gradient of {context.name!r}, whose shape is "

@@ -44,8 +44,11 @@ def restore_states(engine: Engine, states: States, config: Config) -> None:
         of_ranks = states.get(live.name)
         if not of_ranks or not is_same_rule(config["rules"].get(live.name), plain(live.rule)):
             continue
-        own = _rebuilt(of_ranks[ranks.rank % len(of_ranks)], lambda value: _cloned(value, context.device))
-        context.states.restore({live.name: own})
+        own = of_ranks[ranks.rank % len(of_ranks)]
+        if not live.rule.can_resume(own, [site.planned.name for site in live.partners]):
+            live.warn("state", "it matches other modules than it did in the checkpoint, so its state starts afresh.")
+            continue
+        context.states.restore({live.name: _rebuilt(own, lambda value: _cloned(value, context.device))})
         if live.sites and len(of_ranks) != ranks.size:
             live.warn(
                 "ranks",

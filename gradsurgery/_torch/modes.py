@@ -18,3 +18,12 @@ set_grad_mode: Callable[[bool], None] = torch._C._set_grad_enabled  # A tenth of
 def records_plainly() -> bool:
     """Whether autograd is recording, with no compiler, no `torch.func` and no forward mode involved."""
     return not is_compiling() and is_grad_enabled() and not under_torch_func() and forward_ad._current_level < 0
+
+
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func` or `vmap`, where a tensor does not tell whether it needs a gradient."""
+    return not is_compiling() and under_torch_func()
+
+
+def needs_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad or is_transformed()

@@ -1,6 +1,7 @@
 """How `nn.Module` is called and wrapped, and where it keeps its members."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -25,6 +26,7 @@ def own_buffers(module: nn.Module) -> Iterator[Tensor]:
     return (buffer for buffer in module._buffers.values() if buffer is not None)
 
 
-def member_named(module: nn.Module, name: str) -> object:
-    """The child or parameter of this name, or None. Unlike `getattr` it runs no property, and is quick."""
-    return module._modules.get(name) if name in module._modules else module._parameters.get(name)
+def store_of(module: nn.Module, name: str) -> dict[str, Any]:
+    """The dict in which a module keeps its child or parameter of this name. A scripted module has none."""
+    store = module._modules if name in module._modules else module._parameters
+    return store if isinstance(store, dict) else {}

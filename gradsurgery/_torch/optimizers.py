@@ -19,8 +19,8 @@ def runs_step_hooks(optimizer: object) -> bool:
     return has_hook_tables(optimizer) and getattr(getattr(type(optimizer), "step", None), "hooked", False)
 
 
-def is_last_pre_hook(optimizer: Any, handle: RemovableHandle) -> bool:
-    return next(reversed(optimizer._optimizer_step_pre_hooks), None) == handle.id
+def pre_hooks_after(optimizer: Any, handle: RemovableHandle) -> list[Any]:
+    return [hook for key, hook in optimizer._optimizer_step_pre_hooks.items() if key > handle.id]
 
 
 def hooked_steps() -> list[Any]:

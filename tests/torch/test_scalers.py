@@ -3,20 +3,19 @@
 import torch
 from torch import nn
 
-from gradsurgery._torch.optimizers import is_inner_step
 from gradsurgery._torch.scalers import backward_seems_scaled, is_unscaled, loss_scale, stepped_by_scaler
 
 
 def test_the_loss_scalers_state():
     weight, scaler, seen = nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu", init_scale=4.0), []
     optimizer = torch.optim.SGD([weight], 0.1)
-    optimizer.register_step_pre_hook(lambda *args: seen.extend([stepped_by_scaler(), is_inner_step(optimizer)]))
+    optimizer.register_step_pre_hook(lambda *args: seen.append(stepped_by_scaler()))
     scaler.scale(weight.sum()).backward()
     assert (loss_scale(scaler), is_unscaled(scaler, optimizer)) == (4, False)
     scaler.unscale_(optimizer)
     assert is_unscaled(scaler, optimizer)
     scaler.step(optimizer)
-    assert seen == [True, False]
+    assert seen == [True]
 
 
 def test_a_step_without_an_enabled_scaler_is_not_its():

@@ -20,7 +20,7 @@ from gradsurgery._attach.passes import on_accumulation
 from gradsurgery._errors import listed
 from gradsurgery._plan.index import Entry
 from gradsurgery._torch import shards
-from gradsurgery._torch.modules import member_named
+from gradsurgery._torch.modules import store_of
 
 _PATIENCE, _SAMPLED = 50, 256  # Backward passes, and elements.
 _REPLACED = (
@@ -45,7 +45,8 @@ class Departures:
                 links.update(itertools.takewhile(lambda link: link not in links, (entry, *entry.ancestors())))
         # FSDP2 swaps a sharded parameter in and out.
         self._links = {link for link in links if link.parent is not None and not shards.is_sharded(link.member)}
-        self._holders = [(link.parent.member, link.key) for link in self._links if link.parent is not None]
+        self._stores = [store_of(link.parent.member, link.key) for link in self._links if link.parent is not None]
+        self._keys = [link.key for link in self._links]
         self._found = self._look()
 
     def check(self) -> None:
@@ -60,7 +61,7 @@ class Departures:
                 live.warn("replaced", _REPLACED.format(names=listed(gone)))
 
     def _look(self) -> list[int]:
-        return [id(member_named(holder, key)) for holder, key in self._holders]
+        return list(map(id, map(dict.get, self._stores, self._keys)))
 
 
 @dataclass
@@ -102,11 +103,8 @@ class UnseenSteps:
             self._sentinels[key].live = live
 
     def on_step(self, optimizer: Any) -> None:
-        stepped = (
-            {id(weight) for group in optimizer.param_groups for weight in group["params"]} if self._sentinels else ()
-        )
         for key, sentinel in self._sentinels.items():
-            if key in stepped or sentinel.live is None:
+            if sentinel.live is None or any(key in map(id, group["params"]) for group in optimizer.param_groups):
                 sentinel.has_stepped, sentinel.passes, sentinel.samples = True, 0, []
 
     def end(self) -> None:

@@ -29,9 +29,8 @@ class Replacement:
 
     def __init__(self, site: LiveSite[SwapFunction], unreached: UnreachedParameters) -> None:
         self._site, self._rule, self._unreached = site, site.rule, unreached
-        self._context = site.context
         self._parameters = [operator.attrgetter(name) for name in self._rule.parameters]
-        self._before, self._after = (Probe(self._context, site.live.norm(tag)) for tag in ("before", "after"))
+        self._before, self._after = (Probe(site.context, site.live.norm(tag)) for tag in ("before", "after"))
         self._has_had_gradient = False
 
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
@@ -46,7 +45,7 @@ class Replacement:
             output = self._rule.call(planned.signature, args, kwargs, parameters)
         except (Problem, RuleError) as problem:
             raise site.error(Problem(str(problem))) from problem.__cause__
-        if torch.is_grad_enabled() and (self._context.clock.measuring or not self._has_had_gradient):
+        if torch.is_grad_enabled():
             for node in {tensor.grad_fn for _, tensor in containers.tensors_in(output)} - {None}:
                 node.register_hook(self._on_gradient)  # type: ignore[union-attr]
         return output
@@ -54,6 +53,7 @@ class Replacement:
     _uncompiled = never_compiled(_run)
 
     def _on_gradient(self, leaving: tuple[Tensor | None, ...], entering: tuple[Tensor | None, ...]) -> None:
+        self._site.on_gradient()
         for probe, grads in ((self._before, entering), (self._after, leaving)):
             for grad in grads:
                 if grad is not None:

@@ -1,6 +1,5 @@
 """Wrappers that run `scale` and its like on the gradients of inputs and outputs."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,10 +19,16 @@ from gradsurgery._errors import Problem
 from gradsurgery._rules.base import GradientRule
 from gradsurgery._torch.backward import backward_keeps_graph
 from gradsurgery._torch.compiler import never_compiled
+from gradsurgery._torch.modes import needs_gradient, under_torch_func
 from gradsurgery._torch.tensors import widened
+from gradsurgery._torch.transforms import is_batched_gradient
 from gradsurgery._torch.versions import version
 
 _MODERATE = 1e6  # Up to this factor, and with the range of float32, one norm tells the other.
+_NOT_LINEAR = (
+    "under `torch.func`, `vmap` or batched gradients only `scale` and `transfer` can act. Add `passes: backward` to "
+    "leave such a pass alone, or compute it without the transform."
+)
 
 
 class _Effect:
@@ -33,8 +38,8 @@ class _Effect:
         self.site, self.rule, self.run = site, site.rule, site.live
         self.changes_values, self.needs_value = self.rule.changes_values, self.rule.needs_value
         self.part = self.rule.part
-        self.is_linear = self.rule.linear
-        context, acted = site.context, functools.partial(site.reach, Progress.ACTED)
+        self.is_linear, self._may_skip = self.rule.linear, self.rule.passes == "backward"
+        context, acted = site.context, site.on_gradient
         before, after, gain = site.live.norm("before"), site.live.norm("after"), self.rule.gain
         self.before, self.after = Probe(context, before, acted), Probe(context, after)
         self.both: Probe | None = None
@@ -42,10 +47,14 @@ class _Effect:
             self.both = Probe(context, after, acted, (before, 1 / gain))
 
     def change(self, grad: Tensor, arrival: "Backward") -> Tensor:
+        if self._may_skip and self.site.skips_this_pass:
+            return self.true_change(grad)
         if self.both is not None and grad.dtype is not torch.float16 and is_compiling():
             # A look at the arriving gradient would keep the compiler from fusing the product into the op before it.
             return self.both(self.rule.change(grad, arrival, self.run))
         self.before(grad)
+        if not self.is_linear and (under_torch_func() or is_batched_gradient(grad)):
+            raise self.site.error(_NOT_LINEAR)
         scale = None if self.is_linear else self.site.loss_scale()
         try:
             if scale is None:
@@ -56,6 +65,18 @@ class _Effect:
             return self.after(torch.where(grad.isfinite(), changed, grad))
         except Problem as problem:
             raise self.site.error(problem) from problem.__cause__
+
+    def true_change(self, grad: Tensor) -> Tensor:
+        """The derivative of what the rule does to the value, which is at most a factor."""
+        return self.rule.change_value(grad) if self.changes_values else grad
+
+    def change_tangent(self, tangent: Tensor, arrival: "Backward") -> Tensor:
+        """In the forward mode of `torch.func`, a factor acts as it does going back."""
+        if self._may_skip:
+            return self.true_change(tangent)
+        if not self.is_linear:
+            raise self.site.error(_NOT_LINEAR)
+        return self.rule.change(tangent, arrival, self.run)
 
 
 class Backward:
@@ -84,6 +105,11 @@ class Backward:
             x = effect.rule.change_value(x) if effect.changes_values else x
         return x
 
+    def tangent(self, tangent: Tensor) -> Tensor:
+        for effect in self._effects:
+            tangent = effect.change_tangent(tangent, self)
+        return tangent
+
     def __call__(self, grad: Tensor) -> Tensor:
         if not is_compiling():
             self._wrapper.aliases.check()
@@ -101,7 +127,7 @@ class Rules:
         self.aliases = sites[0].context.aliases
         self.sites, self.effects = sites, [_Effect(site) for site in sites]
         self.changes_values = any(effect.changes_values for effect in self.effects)
-        self.is_traceable = all(effect.rule.is_traceable for effect in self.effects)
+        self.is_traceable = all(effect.rule.stays_in_graph for effect in self.effects)
 
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
         if not self.changes_values and not torch.is_grad_enabled():
@@ -131,7 +157,7 @@ class Rules:
         return swaps
 
     def _swap(self, path: Path, old: Tensor, effects: list[_Effect]) -> list[Swap]:
-        tracked = old.requires_grad and torch.is_grad_enabled()
+        tracked = needs_gradient(old) and torch.is_grad_enabled()
         changes = self.changes_values and any(effect.changes_values for effect in effects)
         if not tracked and not changes:
             return []
@@ -147,7 +173,7 @@ class Rules:
         backward = Backward(self, effects, path)
         if not tracked:
             return [(path, old, backward.forward(old), False)]
-        new = cut(old, backward.forward if changes else None, backward)
+        new = cut(old, backward.forward if changes else None, backward, backward.tangent)
         if not self.is_traceable and any(effect.needs_value for effect in effects):
             backward.keep(new)
         if not changes:

@@ -50,9 +50,11 @@ class _Scaled:
     def __init__(self, wrapper: Any) -> None:
         self._wrapper, self._aliases, self._site = wrapper, wrapper.aliases, wrapper.sites[0]
         self._clock, self._numbers = self._site.context.clock, self._site.live.numbers
+        self._passes = self._site.context.passes
 
     def _backward(self, grad: Tensor) -> Tensor:
-        if is_dynamo_compiling() or self._clock.measuring or not (factor := self._numbers["factor"]):
+        factor = 0 if is_dynamo_compiling() or self._clock.measuring else self._numbers["factor"]
+        if not factor or self._passes.is_side_pass():
             return Backward(self._wrapper, self._wrapper.effects, ())(grad)
         self._aliases.check()
         return grad.mul(as_float32(factor) if grad.dtype is float32 else factor)

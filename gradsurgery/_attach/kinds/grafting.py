@@ -22,6 +22,7 @@ from gradsurgery._calls.containers import Found
 from gradsurgery._errors import Problem
 from gradsurgery._rules.transfer import Transfer
 from gradsurgery._torch.backward import NO_BACKWARD
+from gradsurgery._torch.modes import is_transformed, needs_gradient
 from gradsurgery._torch.versions import version
 
 ACROSS_REENTRANT = (
@@ -50,12 +51,12 @@ class Grafter:
         self.after = Probe(target.context, target.live.norm("after"))
 
     def on_gradient(self) -> None:
-        self.site.reach(Progress.ACTED)
+        self.site.on_gradient()
         self.unreached.on_gradient(self.site)
 
     def capture(self, site: LiveSite[Transfer], found: Found) -> Source:
         source = self._one(site, found, "source")
-        if not source.requires_grad:
+        if not needs_gradient(source):
             return Source(placeholder(source))
         if not self.reads_source:
             return Source(history_of(source, self.after))
@@ -75,13 +76,13 @@ class Grafter:
                 "must be equal. Choose other tensors with `source`, `target` and `pick`."
             )
         site.reach(Progress.CALLED)
-        if not tensor.requires_grad and not target.requires_grad:
+        if not needs_gradient(tensor) and not target.requires_grad:
             return []
-        if not is_compiling():
+        if not is_compiling() and not is_transformed():
             self.unreached.examine(site, target)
         # Autograd would not record an op whose only input was made in inference mode.
         value = target.clone() if not is_compiling() and target.is_inference() else target
-        if tensor.requires_grad:
+        if needs_gradient(tensor):
             site.reach(Progress.READY)
             new = graft(self._path(source, tensor, value), value.detach(), self.on_backward)
         else:

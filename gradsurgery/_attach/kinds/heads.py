@@ -16,6 +16,7 @@ from gradsurgery._attach.taps.picking import picked_inputs, picked_outputs
 from gradsurgery._attach.taps.tap import Call
 from gradsurgery._attach.taps.wiring import Stage, Wiring
 from gradsurgery._autograd.cut import Fan, share_attributes
+from gradsurgery._autograd.graph import nodes_behind
 from gradsurgery._calls.arguments import Args, Kwargs
 from gradsurgery._errors import Problem
 from gradsurgery._measure.gauges import unscaled
@@ -24,6 +25,8 @@ from gradsurgery._torch import norms
 from gradsurgery._torch.backward import NO_BACKWARD, backward_id
 from gradsurgery._torch.checkpoints import is_checkpoint_hook
 from gradsurgery._torch.compiler import never_compiled
+from gradsurgery._torch.modes import under_torch_func
+from gradsurgery._torch.nodes import sequence_number
 from gradsurgery._torch.saved_hooks import innermost_hooks
 from gradsurgery._torch.tensors import widened
 from gradsurgery._torch.versions import version
@@ -43,7 +46,7 @@ class _Shared:
 
     tensor: weakref.ref[Tensor]
     version: int
-    branches: tuple[Tensor, ...]  # Empty where the tensor needs no gradient.
+    branches: tuple[Tensor, ...]
 
 
 class Heads:
@@ -54,6 +57,7 @@ class Heads:
         self._names = [site.planned.name for site in live.partners]
         self._merge = live.rule.merger(self._names)
         self._shared: dict[int, _Shared] = {}
+        self._latest_fans: dict[AnySite, int] = {}  # The sequence number of each site's latest node.
 
     def trunk_wrapper(self, site: AnySite, call: Call, args: Args, kwargs: Kwargs) -> Any:
         passed = passed_containers(args, kwargs)
@@ -67,17 +71,23 @@ class Heads:
     def _fan_out(self, site: AnySite, output: Any, passed: Passed) -> Any:
         if torch.is_inference_mode_enabled():
             return output
+        if under_torch_func() and torch.is_grad_enabled():
+            if site.rule.passes == "backward":
+                return output
+            raise site.error(
+                "it cannot act under `torch.func` or `vmap`. Add `passes: backward` to leave that call alone."
+            )
         made: dict[int, Tensor] = {}
         changes = []
         for path, old in picked_outputs(site, output):
             site.reach(Progress.CALLED)
             if not (old.requires_grad and torch.is_grad_enabled()):
-                self._remember(old, ())
                 continue
             if id(old) not in made:
                 site.reach(Progress.READY)
                 meet = functools.partial(self._meet, site, ":".join([site.planned.name, *map(str, path)]), set())
                 new, *branches = Fan.apply(old, len(self._names) + 1, meet)
+                new.grad_fn.owner, self._latest_fans[site] = self, sequence_number(new.grad_fn)
                 for alias in (new, *branches):
                     share_attributes(old, alias)
                     self._context.aliases.link(old, alias, site.label)
@@ -101,12 +111,10 @@ class Heads:
         swaps: list[Swap] = [
             (path, tensor, shared.branches[position], True)
             for path, tensor, shared in found
-            if shared is not None and shared.branches and shared.version == version(tensor)
+            if shared is not None and shared.version == version(tensor)
         ]
         site.reach(Progress.READY if swaps else Progress.CALLED)
-        is_frozen = any(shared is not None and not tensor.requires_grad for _, tensor, shared in found)
-        is_recomputing = backward_id() != NO_BACKWARD and is_checkpoint_hook(innermost_hooks())
-        if not (swaps or is_frozen or is_recomputing):
+        if not swaps and self._comes_from_trunk([tensor for _, tensor, _ in found]):
             raise site.error(
                 f"this head does not receive the very tensor that is {self._live.sites[0].planned}. Something lies "
                 "between them, such as a reshape, an in-place op (also in an earlier head), a reentrant checkpoint or "
@@ -115,16 +123,24 @@ class Heads:
             )
         return swaps
 
+    def _comes_from_trunk(self, inputs: list[Tensor]) -> bool:
+        """Whether the shared tensor is behind a head's inputs. If not, the head sees other data, as a critic does."""
+        if backward_id() != NO_BACKWARD:
+            # A reentrant checkpoint gives its recomputation inputs without a history, so nothing can be told.
+            return not is_checkpoint_hook(innermost_hooks()) and any(tensor.requires_grad for tensor in inputs)
+        behind = nodes_behind(inputs, min(self._latest_fans.values())) if self._latest_fans else ()
+        return any(getattr(node, "owner", None) is self for node in behind)
+
     def _meet(
         self, site: AnySite, name: str, met: set[int], rest: Tensor | None, *heads: Tensor | None
     ) -> Tensor | None:
         """The shared tensor's gradient. `rest` comes from its other users; `met` holds the heads of earlier passes."""
         self._context.aliases.check()
         present = {position: grad for position, grad in enumerate(heads) if grad is not None}
-        if not present:
-            return rest
+        if not present or site.skips_this_pass:
+            return _summed(rest, present)
         for place in (site, *(self._live.partners[position] for position in present)):
-            place.reach(Progress.ACTED)
+            place.on_gradient()
         if met and met.isdisjoint(present):
             site.warn(
                 "passes",
@@ -137,9 +153,7 @@ class Heads:
             merged = (
                 self._merged(site, name, like, heads, rest) if self._merge or self._context.clock.measuring else None
             )
-        # The last head first, as autograd adds them.
-        parts = [*reversed(present.values())] if merged is None else [merged]
-        return functools.reduce(torch.add, parts if rest is None else [rest, *parts])
+        return _summed(rest, present if merged is None else {0: merged})
 
     def _merged(
         self, site: AnySite, name: str, like: Tensor, heads: Sequence[Tensor | None], rest: Tensor | None
@@ -178,3 +192,9 @@ class Heads:
         for (row, head), (column, other) in itertools.combinations(enumerate(self._names), 2):
             parts = [products[row, column], products[row, row], products[column, column]]
             self._live.report(f"cosine/{head}/{other}", torch.stack(parts))
+
+
+def _summed(rest: Tensor | None, heads: dict[int, Tensor]) -> Tensor | None:
+    """The last head first, as autograd adds them."""
+    parts = [*([] if rest is None else [rest]), *reversed(heads.values())]
+    return functools.reduce(torch.add, parts) if parts else None

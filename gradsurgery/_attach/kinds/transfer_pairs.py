@@ -1,6 +1,8 @@
 """The wrappers of a `transfer` whose source and target are two calls."""
 
 import functools
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,26 +23,47 @@ from gradsurgery._torch.backward import NO_BACKWARD, after_this_backward, backwa
 from gradsurgery._torch.checkpoints import open_regions
 
 
+class _Slot:
+    """One thread's latest source."""
+
+    def __init__(self) -> None:
+        self.in_model_call = self.was_taken = False
+        # Two places, so that a new call of the model can drop its last source without first reading it.
+        self.from_model_call: Source | None = None
+        self.from_elsewhere: Source | None = None
+
+
+class _OfThread(threading.local):
+    """Gives each thread a slot, and enters it in `slots`."""
+
+    def __init__(self, slots: "weakref.WeakSet[_Slot]") -> None:
+        self.slot = _Slot()
+        slots.add(self.slot)
+
+
 class PairTransfer(Grafter, Follower):
-    """Pairs each call of the target with the latest call of the source in that forward."""
+    """Pairs each call of the target with the latest call of the source in that forward, on that thread."""
 
     def __init__(self, source: LiveSite[Transfer], target: LiveSite[Transfer], unreached: UnreachedParameters) -> None:
         super().__init__(target, unreached)
         self._source = source
-        self._in_model_call = False
-        # Two places, so that a new call of the model can drop its last source without first reading it.
-        self._from_model_call: Source | None = None
-        self._from_elsewhere: Source | None = None
+        self._slots: weakref.WeakSet[_Slot] = weakref.WeakSet()
+        self._thread = _OfThread(self._slots)
 
     def around_model(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        self._from_model_call, self._in_model_call = None, True
+        slot = self._thread.slot
+        slot.from_model_call, slot.in_model_call = None, True
         try:
             return call(args, kwargs)
         finally:
-            self._in_model_call = False
+            slot.in_model_call = False
 
     def end_batch(self) -> None:
-        self._from_model_call = self._from_elsewhere = None
+        """Forget the sources, except one that another thread is still to use."""
+        own = self._thread.slot
+        for slot in list(self._slots):
+            if slot is own or (slot.was_taken and not slot.in_model_call):
+                slot.from_model_call = slot.from_elsewhere = None
 
     def on_gradient(self) -> None:
         super().on_gradient()
@@ -74,10 +97,14 @@ class PairTransfer(Grafter, Follower):
             if not is_compiling():
                 regions = tuple(id(region.owner) for region in open_regions())
                 source = Source(source.tensor, source.version, backward_id(), regions)
-        self._from_model_call, self._from_elsewhere = (source, None) if self._in_model_call else (None, source)
+        slot = self._thread.slot
+        slot.from_model_call, slot.from_elsewhere = (source, None) if slot.in_model_call else (None, source)
+        slot.was_taken = False
 
     def _take(self) -> Source:
-        source = self._from_model_call if self._from_model_call is not None else self._from_elsewhere
+        slot = self._thread.slot
+        source = slot.from_model_call if slot.from_model_call is not None else slot.from_elsewhere
+        slot.was_taken = True
         if not is_compiling() and source is not None and source.backward != backward_id():
             source = None
         if source is None:
@@ -85,7 +112,7 @@ class PairTransfer(Grafter, Follower):
                 raise self.site.error(ACROSS_REENTRANT)
             raise self.site.error(
                 f"the target ran, but its source, {self._source.planned}, has not run before it in this forward. "
-                "Name a source that is computed first."
+                "Name a source that is computed first, on the same thread."
             )
         for region in () if is_compiling() else open_regions():
             if id(region.owner) not in source.regions and not region.reentrant:
@@ -96,12 +123,13 @@ class PairTransfer(Grafter, Follower):
         """A region with the target inside and the source outside needs that source again."""
 
         def run(*args: Any) -> Any:
-            kept = self._from_model_call, self._from_elsewhere
+            slot = self._thread.slot
+            kept = slot.from_model_call, slot.from_elsewhere
             again = Source(source.tensor, source.version, backward_id())
-            self._from_model_call, self._from_elsewhere = again, None
+            slot.from_model_call, slot.from_elsewhere = again, None
             try:
                 return recompute(*args)
             finally:
-                self._from_model_call, self._from_elsewhere = kept
+                slot.from_model_call, slot.from_elsewhere = kept
 
         return run

@@ -64,7 +64,13 @@ class ModuleTransfer(Grafter):
         return new
 
     def _backward(self, grad: Tensor) -> Tensor:
-        if is_dynamo_compiling() or self.site.context.clock.measuring or self.unreached.is_pending:
+        context = self.site.context
+        if (
+            is_dynamo_compiling()
+            or context.clock.measuring
+            or self.unreached.is_pending
+            or context.passes.is_side_pass()
+        ):
             return self.after(self.on_backward(grad))
         self.aliases.check()
         return grad

@@ -1,5 +1,6 @@
 """Gets into the `step` of any optimizer, and finds the one that does the work inside a wrapper."""
 
+import itertools
 import threading
 import weakref
 from collections.abc import Callable
@@ -11,14 +12,15 @@ from gradsurgery._attach.patches import Patches
 from gradsurgery._calls.arguments import Args, Kwargs
 from gradsurgery._errors import RuleError
 from gradsurgery._torch.compiler import never_compiled
-from gradsurgery._torch.optimizers import hooked_steps, is_last_pre_hook, runs_step_hooks
+from gradsurgery._torch.optimizers import hooked_steps, pre_hooks_after, runs_step_hooks
 
 Closure = Callable[[], Any]
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
     """Read at each step, since groups can be added in mid-run."""
-    return list({id(weight): weight for group in optimizer.param_groups for weight in group["params"]}.values())
+    weights = [*itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)]
+    return list(dict(zip(map(id, weights), weights, strict=True)).values())
 
 
 def core_of(optimizer: Any) -> Any:
@@ -86,7 +88,8 @@ class StepHooks:
     def stay_last(self) -> bool:
         """Move behind the hooks that others have added since. Says whether there were any."""
         optimizer: Any = self._optimizer()
-        if not self._handles or is_last_pre_hook(optimizer, self._handles[-1]):
+        later = pre_hooks_after(optimizer, self._handles[-1]) if self._handles else []
+        if all(isinstance(getattr(hook, "__self__", None), StepHooks) for hook in later):
             return False
         self._handles.pop().remove()
         self._handles.append(optimizer.register_step_pre_hook(self._last))

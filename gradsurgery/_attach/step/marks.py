@@ -1,10 +1,12 @@
 """Tells whether a gradient is still the one that the rules left."""
 
+import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from torch import Tensor
 
+from gradsurgery._torch.tensors import gradients_of
 from gradsurgery._torch.versions import version
 
 
@@ -14,15 +16,15 @@ class GradientMarks:
     def __init__(self) -> None:
         self._marks: dict[int, tuple[weakref.ref[Tensor] | None, int, object]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._marks)
+    def note(self, parameters: Sequence[Tensor], finished_by: object = None) -> None:
+        grads = gradients_of(parameters)
+        if len(grads) < len(parameters):
+            parameters = [parameter for parameter in parameters if parameter.grad is not None]
+        marks = zip(map(weakref.ref, grads), map(version, grads), itertools.repeat(finished_by))
+        self._marks.update(zip(map(id, parameters), marks, strict=True))
 
-    def note(self, parameters: Iterable[Tensor], finished_by: object = None) -> None:
-        for parameter in parameters:
-            grad = parameter.grad
-            self._marks[id(parameter)] = (
-                (None, 0, None) if grad is None else (weakref.ref(grad), version(grad), finished_by)
-            )
+    def clear(self) -> None:
+        self._marks.clear()
 
     def is_unchanged(self, parameter: Tensor) -> bool:
         """A gradient that is gone counts as unchanged: there is nothing to act on."""

@@ -26,6 +26,7 @@ class Optimizers:
             weakref.WeakKeyDictionary()
         )  # By core and wrapper.
         self._given: list[Any] = []
+        self.are_several = False
         self._handle: RemovableHandle | None = None
 
     def __iter__(self) -> Iterator[OptimizerWatch]:
@@ -54,7 +55,7 @@ class Optimizers:
         if self._handle is not None:
             self._handle.remove()
         self._watches.clear()
-        self._given = []
+        self._given, self.are_several = [], False
 
     def is_inside_another_step(self, watch: OptimizerWatch | None) -> bool:
         """As the optimizer inside a sharded or a combined one is. The outer step has dealt with its parameters."""
@@ -76,6 +77,7 @@ class Optimizers:
 
     def _add(self, optimizer: Any, *, is_given: bool) -> None:
         watch = self.get(optimizer) or OptimizerWatch(optimizer, self._listener, is_given=is_given)
+        self.are_several |= bool(self._watches) and watch.core not in self._watches
         watch.wrap_in(optimizer)
         self._watches[optimizer] = self._watches[watch.core] = watch
 

@@ -35,7 +35,7 @@ class Rewrites:
         if self._is_suspicious and self._looks < _MOST_LOOKS and not _are_idempotent(rules):
             self._looks, self._is_suspicious = self._looks + 1, False
             present = [weight for weight in parameters if weight.grad is not None]
-            sizes = norms.norms(gradients_of(present)) if present else []
+            sizes = norms.norms(gradients_of(present)).unbind() if present else ()
             self._norms = {id(weight): size for weight, size in zip(present, sizes, strict=True)}
 
     def after_others(self, rules: ParameterRules, share: Share, changed: list[Tensor], wrapper: str | None) -> None:
@@ -46,7 +46,7 @@ class Rewrites:
             return
         self._is_suspicious = True
         if wrapper is None:
-            sizes = norms.norms(gradients_of(changed)) if self._norms else []
+            sizes = norms.norms(gradients_of(changed)).unbind() if self._norms else ()
             grown = (
                 size > 1.001 * self._norms.get(id(weight), 0) for weight, size in zip(changed, sizes, strict=False)
             )

@@ -1,6 +1,7 @@
 """What happens around each optimizer's step: rules on gradients, measurements, and rules on the update."""
 
 import copy
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ from gradsurgery._torch.backward import NO_BACKWARD, backward_id
 from gradsurgery._torch.optimizers import has_hook_tables
 from gradsurgery._torch.scalers import is_unscaled
 
-_IN_BACKWARD = "`optimizers: together` needs all gradients at once, but an optimizer steps during backward. Use `optimizers: apart`."
+_IN_BACKWARD = "an optimizer steps during backward, when not all gradients are there yet. Use `optimizers: apart`."
 
 
 class Stepper:
@@ -56,10 +57,9 @@ class Stepper:
     def begin_step(self, rules: ParameterRules, monitor: Monitor) -> None:
         self._rules, self._monitor, self._marks = rules, monitor, GradientMarks()
         self.stepped.clear()
-        watches = list(self.optimizers)
-        for watch in watches:
-            watch.ruled_for = watch.measured = None
-        if watches[1:] and any(live.rule.across_optimizers != "apart" for live in rules.on_gradients):
+        for watch in self.optimizers:
+            watch.is_ruled, watch.joined_for, watch.measured = False, None, None
+        if self.optimizers.are_several and any(live.rule.across_optimizers != "apart" for live in rules.on_gradients):
             self._context.passes.see_every_training_pass()
 
     def end_step(self) -> bool:
@@ -76,13 +76,12 @@ class Stepper:
         host, watch = self._context.host, self.optimizers.get(optimizer)
         # A wrapper that is no torch optimizer may replace the gradients, as one for privacy does.
         if watch is not None and (has_hook_tables(watch.outer) or host.clips or host.scaler is not None):
-            watch.ruled_for = None
             self._apply(watch, self._scale_ahead_of_step(watch), others_follow=True)
 
     def close_gradients(self, optimizer: Any) -> None:
         """All hooks have had their turn since `apply_rules`. The host's clipping comes next."""
         watch = self.optimizers.get(optimizer)
-        if watch is not None and watch.ruled_for is not None:
+        if watch is not None and watch.is_ruled:
             self._finalise(watch, self._scale_ahead_of_step(watch))
 
     def skip_step(self, watch: OptimizerWatch) -> None:
@@ -90,7 +89,7 @@ class Stepper:
         self.begin(watch)
         self.on_gradients(watch)
         self.on_final_gradients(watch)
-        watch.has_stepped, watch.ruled_for = True, None
+        watch.has_stepped, watch.is_ruled = True, False
         self.end(watch)
 
     # The events of a watch
@@ -99,7 +98,8 @@ class Stepper:
         if watch.is_running:  # The last step raised.
             for updates in filter(None, (watch.updates, watch.wrapper_updates)):
                 updates.recover()
-            if watch.ruled_for is None and self._marks.needing_rules(parameters_of(watch.core), watch):
+            watch.is_ruled = False
+            if not watch.ruled or not all(map(self._marks.is_unchanged, watch.ruled)):
                 self._monitor.start_over(watch.measured or [], parameters_of(watch.core))
                 watch.measured = None
         watch.is_running, watch.has_stepped = True, False
@@ -114,17 +114,15 @@ class Stepper:
             return closure()
 
     def on_gradients(self, watch: OptimizerWatch) -> None:
-        if watch.ruled_for != self._context.passes.latest:
+        if not watch.is_ruled:
             self._apply(watch, _scale_in_step(watch), others_follow=watch.has_hooks_after_ours)
-        elif not watch.is_final:  # They were ruled together with another optimizer's, and since then perhaps unscaled.
-            self._marks.note(self._ruled(watch))
 
     def on_final_gradients(self, watch: OptimizerWatch) -> None:
         self._finalise(watch, _scale_in_step(watch))
 
     def accept_gradients(self, watch: OptimizerWatch) -> None:
-        if watch.is_final and watch.ruled_for is not None:
-            self._marks.note(self._ruled(watch))
+        if watch.is_final and watch.is_ruled:
+            self._marks.note(watch.ruled)
 
     def copy_weights(self, watch: OptimizerWatch) -> None:
         with self._measuring(watch):
@@ -152,7 +150,10 @@ class Stepper:
         if watch.has_stepped:
             watch.measured = None
             self.stepped.add(watch)
-            self._marks.note(self._ruled(watch), finished_by=watch)
+            if self.optimizers.are_several:
+                self._marks.note(watch.ruled, finished_by=watch)
+            else:
+                self._marks.clear()
             self._unseen.on_step(watch.core)
             self.after_step(watch)
 
@@ -160,39 +161,41 @@ class Stepper:
 
     def _apply(self, watch: OptimizerWatch, scale: Tensor | None, *, others_follow: bool) -> None:
         context, rules = self._context, self._rules
-        watch.ruled_for, watch.is_final = context.passes.latest, False
+        is_joined, watch.joined_for = watch.joined_for == context.passes.latest, None
+        watch.is_ruled, watch.is_final, watch.is_exposed, watch.ruled = True, False, others_follow, []
         if not (rules.on_gradients or self._unreached.is_pending or self._states_at_start):
             return
         parameters = parameters_of(watch.core)
         self._unreached.check(parameters)
         if self._states_at_start and rules.has_overflowed(parameters):
             context.states.restore(copy.deepcopy(self._states_at_start))
-        if not rules.on_gradients:
-            return
-        shares = [Share(watch.core, self._marks.needing_rules(parameters, watch), scale)]
+        watch.ruled = list(itertools.compress(parameters, map(rules.ruled_ids.__contains__, map(id, parameters))))
+        if rules.on_gradients and not is_joined:
+            self._change_gradients(watch, Share(watch.core, self._marks.needing_rules(parameters, watch), scale))
+        if others_follow:
+            self._marks.note(watch.ruled)
+            self._rewrites.before_others(rules, watch.ruled)
+
+    def _change_gradients(self, watch: OptimizerWatch, own: Share) -> None:
+        shares = [own]
         for other in self._joined_with(watch):
-            other.ruled_for, other.is_final = context.passes.latest, False
+            other.joined_for = self._context.passes.latest
             fresh = self._marks.needing_rules(parameters_of(other.core), other)
             shares.append(Share(other.core, fresh, self._scale_ahead_of_step(other)))
         if watch.measured is None:
             with self._measuring(watch), self._monitor.recording() as watch.measured:
-                rules.change_gradients(shares)
+                self._rules.change_gradients(shares)
         else:
-            with context.as_repeat(live.name for live in rules.on_gradients):
-                rules.change_gradients(shares)
-        ruled = self._ruled(watch)
-        self._marks.note(ruled)
-        if others_follow:
-            self._rewrites.before_others(rules, ruled)
+            with self._context.as_repeat(live.name for live in self._rules.on_gradients):
+                self._rules.change_gradients(shares)
 
     def _finalise(self, watch: OptimizerWatch, scale: Tensor | None) -> None:
         """Mend what others have done to the gradients since the rules acted, and measure them."""
-        if changed := [weight for weight in self._ruled(watch) if not self._marks.is_unchanged(weight)]:
+        changed = list(itertools.filterfalse(self._marks.is_unchanged, watch.ruled if watch.is_exposed else ()))
+        if changed:
             wrapper = f"the optimizer {type(watch.outer).__name__}" if watch.is_final else None
-            self._rewrites.after_others(
-                self._rules, Share(watch.core, parameters_of(watch.core), scale), changed, wrapper
-            )
-            self._marks.note(self._ruled(watch))
+            self._rewrites.after_others(self._rules, Share(watch.core, watch.ruled, scale), changed, wrapper)
+        watch.is_exposed = watch.is_exposed and watch.is_wrapped and not watch.is_final  # The wrapper is still to come.
         if not watch.is_final:
             watch.is_final = True
             with self._measuring(watch), self._monitor.recording() as measured:
@@ -203,7 +206,7 @@ class Stepper:
 
     def _joined_with(self, watch: OptimizerWatch) -> list[OptimizerWatch]:
         """The other optimizers whose gradients a rule takes together with this one's."""
-        joining = [live for live in self._rules.joining if chosen_by(live, set(map(id, parameters_of(watch.core))))]
+        joining = [live for live in self._rules.joining if chosen_by(live, set(map(id, watch.ruled)))]
         others = [other for other in self.optimizers if other is not watch] if joining else []
         if others and backward_id() != NO_BACKWARD:
             raise RuleError(f"{joining[0].planned.label}: {_IN_BACKWARD}")
@@ -211,13 +214,6 @@ class Stepper:
             other: {id(weight) for weight in parameters_of(other.core) if weight.grad is not None} for other in others
         }
         return [other for other in others if any(chosen_by(live, ids[other]) for live in joining)]
-
-    def _ruled(self, watch: OptimizerWatch) -> list[Tensor]:
-        """The optimizer's parameters whose gradient a rule acts on."""
-        if not self._rules.on_gradients:
-            return []
-        ids = self._rules.ruled_ids
-        return [weight for weight in parameters_of(watch.core) if id(weight) in ids]
 
     def _is_ruled(self, ids: set[int]) -> bool:
         return any(chosen_by(live, ids) for live in (*self._rules.on_gradients, *self._rules.on_updates))

@@ -38,7 +38,7 @@ class OwnCopies:
         self._keys: list[str] | None = None
 
     def keys(self, optimizer: Any) -> list[str]:
-        """Found once, as soon as there is a state: they hold what lies nearer to the weights than to 0 or the gradient."""
+        """Found once, as soon as there is a state: by what lies nearer to the weights than to 0 or the gradient."""
         if self._keys is None and not is_from_torch(optimizer):
             state = getattr(optimizer, "state", {})
             sample = [weight for weight in parameters_of(optimizer) if state.get(weight)][:_MOST_SAMPLED]

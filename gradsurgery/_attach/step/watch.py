@@ -8,6 +8,8 @@ import itertools
 import weakref
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from gradsurgery._attach.step.hooks import Closure, StepHooks, core_of, running_steps
 from gradsurgery._attach.step.updates import OwnCopies, Updates, is_from_torch
 from gradsurgery._measure.meter import Measurement
@@ -56,9 +58,11 @@ class OptimizerWatch:
         self.own_copies = OwnCopies()
         self.is_running = False  # Still true at the start of a step if the last one raised.
         self.has_hooks_after_ours = False
-        self.ruled_for: int | None = None  # The backward pass for which rules have acted ahead of this step.
-        self.measured: list[Measurement] | None = None  # Of these gradients, once rules have acted on them.
-        self.is_final = self.has_stepped = False
+        self.is_ruled = self.is_final = self.has_stepped = False  # How far the present gradients have come.
+        self.is_exposed = False  # Others have had a turn at them since the rules acted.
+        self.joined_for: int | None = None  # The backward for which rules have acted at another optimizer's step.
+        self.ruled: list[Tensor] = []  # The parameters whose gradient a rule acts on.
+        self.measured: list[Measurement] | None = None  # Of this step, once rules have acted.
         self.updates: Updates | None = None
         self.wrapper_updates: Updates | None = None
 
@@ -157,7 +161,7 @@ class _CoreMoments(_WrapperMoments):
             self._listener.copy_weights(self._watch)
             self._listener.before_update(self._watch)
         self._listener.accept_gradients(self._watch)
-        self._watch.ruled_for = None  # Any further gradients are new ones.
+        self._watch.is_ruled = False  # Any further gradients are new ones.
 
 
 def _followed(closure: Closure, then: Closure) -> Closure:

@@ -18,6 +18,9 @@ from gradsurgery._calls import containers
 from gradsurgery._calls.arguments import Args, Kwargs
 from gradsurgery._torch.backward import backward_id
 from gradsurgery._torch.compiler import is_traced
+from gradsurgery._torch.modes import is_transformed
+from gradsurgery._torch.nodes import next_sequence_number, sequence_number
+from gradsurgery._torch.transforms import levels_of
 from gradsurgery._torch.versions import base_of, version, version_watcher
 
 Look = Callable[[Tensor], object]
@@ -33,31 +36,45 @@ class Observe:
         if not torch.is_grad_enabled() or not (is_compiling() or self._context.clock.measuring):
             return call(args, kwargs)
         passed = passed_containers(args, kwargs)
+        since = 0 if is_compiling() else next_sequence_number()
         output = call(args, kwargs)
         seen: list[tuple[Tensor, Tensor]] = []
         changes = []
         for path, tensor in containers.tensors_in(output):
             known = [new for old, new in seen if old is tensor]
-            if not known and tensor.requires_grad:
+            if not known and is_transformed():
+                for level in levels_of(tensor):  # Each transform has a graph of its own.
+                    if level.grad_fn is not None:
+                        _on_gradient(level, self._probe)
+                seen.append((tensor, tensor))
+            elif not known and tensor.requires_grad:
                 if is_compiling():
-                    known = [watch_in_graph(tensor, self._probe.token, self._is_cut_next)]
+                    is_input = any(tensor is given for given in (*args, *kwargs.values()))
+                    known = [watch_in_graph(tensor, self._probe.token, self._is_cut_next, is_input)]
                 else:
-                    known = [_watch(tensor, self._probe, self._is_cut_next)]
+                    is_older = tensor.grad_fn is not None and sequence_number(tensor.grad_fn) < since
+                    known = [_watch(tensor, self._probe, self._is_cut_next, is_older)]
                 seen.append((tensor, known[0]))
             if known and known[0] is not tensor:
                 changes.append((path, known[0]))
         return output_with(output, changes, passed)
 
 
-def watch_in_graph(tensor: Tensor, token: Tensor, is_cut_next: bool) -> Tensor:
+def watch_in_graph(tensor: Tensor, token: Tensor, is_cut_next: bool, is_older: bool) -> Tensor:
     """Runs while the compiler traces, so what its hooks do becomes part of the compiled backward."""
-    return _watch(tensor, functools.partial(send_to_probe, token), is_cut_next)
+    return _watch(tensor, functools.partial(send_to_probe, token), is_cut_next, is_older)
 
 
-def _watch(tensor: Tensor, look: Look, is_cut_next: bool) -> Tensor:
+def _watch(tensor: Tensor, look: Look, is_cut_next: bool, is_older: bool) -> Tensor:
+    """The tensor to pass on. `is_older` says that the call did not make it, as when a module returns its input."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        if tensor.grad_fn is not None:
+            _on_gradient(tensor, look)
+        return tensor
     # An alias sees only what comes through this output, where the tensor has other users too. Unlike `view_as`,
     # it hands on the very gradient that it gets.
-    tensor = share_attributes(tensor, torch.ops.aten.alias.default(tensor)) if tensor.is_leaf or is_cut_next else tensor
+    if tensor.is_leaf or is_cut_next or is_older:
+        tensor = share_attributes(tensor, torch.ops.aten.alias.default(tensor))
     base = base_of(tensor)
     if base is tensor or base.grad_fn is None or base.dtype is not tensor.dtype:
         _on_gradient(tensor, look)

@@ -13,7 +13,10 @@ from gradsurgery._calls.arguments import Args, Kwargs, with_arguments
 from gradsurgery._calls.containers import Found, Path
 from gradsurgery._calls.rebuild import refill, replaced
 from gradsurgery._calls.stores import held_by, is_layer_cache, needing_gradients, parts_of
+from gradsurgery._torch.modes import under_torch_func
 from gradsurgery._torch.nodes import next_sequence_number
+from gradsurgery._torch.transforms import levels_of
+from gradsurgery._torch.versions import version
 
 Swap = tuple[Path, Tensor, Tensor, bool]  # Where, the old tensor, the new one, and whether they share memory.
 Snapshot = dict[Any, Any] | None  # What a container or an object held. None for one that is there to be written to.
@@ -25,7 +28,7 @@ def link(aliases: AliasWatch, old: Tensor, new: Tensor, label: str) -> None:
     """Have the two names of one memory watched, in eager mode or while the compiler traces."""
     if is_compiling():
         traced_aliases.link(old, new, label)
-    else:
+    elif not under_torch_func():  # There a cut is a copy.
         aliases.link(old, new, label)
 
 
@@ -35,7 +38,7 @@ def call_with(aliases: AliasWatch, call: Call, args: Args, kwargs: Kwargs, swaps
     args, kwargs = with_arguments(args, kwargs, [(path, new) for path, _, new, _ in swaps], copies)
     mutable = [(original, copy) for original, copy in copies if copy is not kwargs and not isinstance(copy, tuple)]
     filled = [(original, copy, containers.contents(copy), _snapshot(copy)) for original, copy in mutable]
-    shared = [(old, new, None if is_compiling() else new.grad_fn) for _, old, new, aliased in swaps if aliased]
+    shared = [(old, new, _history(new)) for _, old, new, aliased in swaps if aliased]
     since = 0 if is_compiling() else next_sequence_number()
     output = call(args, kwargs)
     written: list[Tensor] = []
@@ -45,6 +48,9 @@ def call_with(aliases: AliasWatch, call: Call, args: Args, kwargs: Kwargs, swaps
         written.append(new)
         if is_compiling():
             traced_aliases.write_back(old, new)
+        elif under_torch_func():
+            if _history(new) != history:
+                old.copy_(new)
         elif new.grad_fn is not history:
             output = written_back(aliases, old, new, output, since)
     for original, copy, entries, _ in filled:
@@ -52,6 +58,13 @@ def call_with(aliases: AliasWatch, call: Call, args: Args, kwargs: Kwargs, swaps
             _pass_back_edits(original, copy, [(old, new) for _, old, new, _ in swaps] + copies)
     edited = [(original, copy) for original, copy, _, before in filled if _was_edited(copy, before)]
     return _with_originals(output, edited) if edited else output
+
+
+def _history(tensor: Tensor) -> Any:
+    """Something that an in-place op on the tensor changes."""
+    if is_compiling():
+        return None
+    return [version(level) for level in levels_of(tensor)] if under_torch_func() else tensor.grad_fn
 
 
 def passed_containers(args: Args, kwargs: Kwargs) -> Passed:
