@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-NAMES = ("speed", "functions", "kinds", "memory", "learning", "monitoring", "editing", "loading")
+NAMES = ("speed", "functions", "kinds", "memory", "learning", "monitoring", "editing", "loading", "long_graphs")
 
 
 def main(names: list[str]) -> int:

@@ -3,46 +3,40 @@
 A cut leaves two tensors with one memory and two histories. An in-place op on one enters only its own
 history, so the other goes stale: its value moved and autograd does not know. That is harmless until
 something reads the stale tensor. Tensors that share memory form a family, which is reviewed when a member
-joins or dies and when forward ends. Only if the memory changed while several were alive is the graph
-searched for a reader, so ordinary models pay for no search and meet no false alarm.
+joins or dies, when forward ends, and when backward reaches a member. Only if the memory changed while several
+were alive is the graph searched for a reader, so ordinary models pay for no search and meet no false alarm.
 """
 
+import heapq
+import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterable
-from typing import NamedTuple
+from threading import get_ident
 
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
+from torch.compiler import is_dynamo_compiling
 
 from gradsurgery._autograd.cut import rebase
-from gradsurgery._autograd.graph import nodes_behind, nodes_of_running_backward
+from gradsurgery._autograd.graph import Edge, edges, history, nodes_behind
+from gradsurgery._autograd.stale_reads import StaleReads, search
 from gradsurgery._calls.containers import tensors_in
 from gradsurgery._errors import RuleError
-from gradsurgery._torch.backward import NO_BACKWARD, backward_id
-from gradsurgery._torch.nodes import Node, next_sequence_number, sequence_number
+from gradsurgery._torch.backward import NO_BACKWARD, backward_id, running_node
+from gradsurgery._torch.nodes import Node, next_sequence_number, sequence_number, shared_prehook
 from gradsurgery._torch.versions import base_of, version
 
-_STALE = "gradsurgery.stale"
+_FEW = 32  # So many members are simply all reviewed, at each forward's end and each backward's start.
 
 
-class _Staleness(NamedTuple):
-    """The note on a node, one of whose outputs has gone stale."""
+class _Family(OrderedDict[int, "_Member"]):
+    """Tensors that share one memory, by their ids. Unlike a dict, it finds its first at once however many left."""
 
-    output: int
-    since: int  # Nodes from this sequence number on read a value that the history does not explain.
+    __slots__ = ("label", "reviewed_at", "thread", "version")
     label: str
-
-
-class _Family:
-    """Tensors that share one memory, as they were at the last review."""
-
-    __slots__ = ("label", "members", "reviewed_at", "version")
-
-    def __init__(self, tensor: Tensor, label: str) -> None:
-        self.members: list[_Member] = []
-        self.label = label
-        self.version = version(tensor)
-        self.reviewed_at = next_sequence_number()
+    version: int
+    reviewed_at: int  # A sequence number of `thread`, which made the last cut.
+    thread: int
 
 
 class _Member(weakref.ref[Tensor]):
@@ -53,7 +47,14 @@ class _Member(weakref.ref[Tensor]):
     key: int
     node: Node
     output: int
-    stale: list[tuple[Node, RemovableHandle]]
+    stale: tuple[Edge, ...]
+
+
+class _Progress(threading.local):
+    """How far one thread's forward has been searched."""
+
+    searched_to = 0
+    notes = 0  # How many notes call for no search: those from before the last backward, and those taken back.
 
 
 class AliasWatch:
@@ -61,24 +62,30 @@ class AliasWatch:
 
     def __init__(self) -> None:
         self.members: dict[int, _Member] = {}  # By the id of each watched base.
-        self._marks = 0  # Nodes that were marked as stale since the last search in backward.
+        self._recent: dict[int, _Member] = {}  # Those that are not filed.
+        self._filed: dict[Node, dict[int, _Member]] = {}  # By the node at which backward will review them.
+        self._filed_under: dict[int, Node] = {}
+        self._stale, self._progress = StaleReads(), _Progress()
         self._changed_leaf: str | None = None
-        self._reviewed_backward = self._searched_backward = NO_BACKWARD
+        self._reviewed_backward = NO_BACKWARD
+        self._check_at, self._on_death = shared_prehook(self.check), self._leave
 
     def link(self, old: Tensor, new: Tensor, label: str) -> None:
         """Note that `new` was just cut from `old`, by the rule and at the site that `label` names."""
         base = base_of(old)
         known = self.members.get(id(base))
         if known is None:
-            family, joining = _Family(base, label), [base, new]
+            family = _Family()
+            family.label, family.version = label, version(base)
+            family.thread, family.reviewed_at = get_ident(), next_sequence_number()
+            node = self._join(family, base)
+            if node is not None:  # A backward pass may read the old tensor and meet no cut.
+                self._check_at(node)
         else:
-            family, joining = known.family, [new]
+            family = known.family
             self._review(family)
-        for tensor in joining:
-            member = self.members[id(tensor)] = _Member(tensor, self._leave)
-            member.family, member.key, member.stale = family, id(tensor), []
-            member.node, member.output = tensor.grad_fn, tensor.output_nr
-            family.members.append(member)
+            family.thread, family.reviewed_at = get_ident(), next_sequence_number()
+        self._join(family, new)
 
     def write_back(self, old: Tensor, new: Tensor, results: Iterable[Tensor], since: int) -> None:
         """A call changed `new` in place. Let its caller, who holds `old`, see that in the history too."""
@@ -87,37 +94,142 @@ class AliasWatch:
         if member is None:
             return
         self._review(member.family)
-        self._search(nodes_behind([new, *results], since))
+        search(nodes_behind([new, *results], since))
         self._check_leaves()
         rebase(old, new)
-        for node, hook in member.stale:
-            del node.metadata[_STALE]
-            hook.remove()
-        self._marks = max(self._marks - len(member.stale), 0)
-        member.node, member.output, member.stale = base.grad_fn, base.output_nr, []
+        history(old)  # A view has a new node of its own.
+        for node, output in member.stale:
+            self._stale.unmark(node, output)
+        self._progress.notes += len(member.stale)
+        member.node, member.output, member.stale = history(base), base.output_nr, ()
 
     def check_forward(self, output: object) -> None:
-        """Raise if the graph behind the tensors in `output` read a stale tensor."""
-        if self.members or self._changed_leaf:
-            self._review_all()
-        if self._marks:
-            self._search(nodes_behind(tensor for _, tensor in tensors_in(output)))
-
-    def check(self) -> None:
-        """The same for the running backward, whose loss may have been computed outside the model."""
-        backward = backward_id()
-        if backward != self._reviewed_backward:
-            self._reviewed_backward = backward
-            if self.members or self._changed_leaf:
-                self._review_all()
-            if self._marks:
-                self._search_backward(())
-
-    def _review_all(self) -> None:
-        for member in list(self.members.values()):
-            if member.family.members and member.family.members[0] is member:
-                self._review(member.family)
+        """Raise if the graph behind the tensors in `output` read a stale tensor. Backward finds what this misses."""
+        if self._recent:
+            self._review_recent()
         self._check_leaves()
+        if self._stale.count and self._stale.count > (progress := self._progress).notes:
+            since, progress.searched_to = progress.searched_to, next_sequence_number()
+            search(nodes_behind([tensor for _, tensor in tensors_in(output)], since))
+
+    def check(self, grad: object = None) -> None:
+        """The same for the running backward, whose loss may have been computed outside the model."""
+        if is_dynamo_compiling() or (backward_id() == self._reviewed_backward and not self._filed):
+            return
+        notes = self._stale.count
+        if backward_id() != self._reviewed_backward:
+            self._review_recent()
+            self._reviewed_backward, self._progress.notes = backward_id(), self._stale.count
+        if self._filed:
+            for member in list(self._filed.get(running_node(), {}).values()):
+                self._review_filed(member.family)
+        self._check_leaves()
+        if self._stale.count != notes:  # Too late for the hooks of nodes that have run.
+            self._stale.search_backward(self._stale.count)
+
+    def clear(self) -> None:
+        for member in list(self.members.values()):
+            member.family.clear()
+        for table in (self.members, self._recent, self._filed, self._filed_under):
+            table.clear()
+
+    # Members
+
+    def _join(self, family: _Family, tensor: Tensor) -> Node:
+        member = _Member(tensor, self._on_death)
+        member.family, member.output, member.stale = family, tensor.output_nr, ()
+        member.key = key = id(tensor)
+        member.node = node = history(tensor)
+        family[key] = self.members[key] = self._recent[key] = member
+        return node
+
+    def _leave(self, member: _Member) -> None:
+        family, key = member.family, member.key
+        if family.pop(key, None) is None:
+            return
+        if self._filed_under and key in self._filed_under:
+            self._review_filed(family, member)
+        else:
+            self._review(family, member)
+        self._forget(key)
+        if len(family) == 1:
+            for last in list(family):
+                family.pop(last, None)
+                self._forget(last)
+
+    def _forget(self, key: int) -> None:
+        self.members.pop(key, None)
+        if self._recent.pop(key, None) is None and (node := self._filed_under.pop(key, None)) is not None:
+            neighbours = self._filed.get(node, {})
+            neighbours.pop(key, None)
+            if not neighbours:
+                self._filed.pop(node, None)
+
+    def _file(self, member: _Member) -> None:
+        """Leave it to backward. Later in-place ops lead back to its present node, so that one will do."""
+        if self._recent.pop(member.key, None) is not None and member.node is not None:
+            self._filed_under[member.key] = member.node
+            self._filed.setdefault(member.node, {})[member.key] = member
+
+    # Reviews
+
+    def _review_recent(self) -> None:
+        """Review this thread's recent families. Another thread may be in the middle of an op on one of its own."""
+        recent, thread = list(self._recent.values()), get_ident()
+        for member in recent:
+            is_own = member.family.thread == thread
+            if is_own:
+                self._review(member.family)
+            if not is_own or len(recent) > _FEW:
+                self._file(member)
+
+    def _review_filed(self, family: _Family, departed: _Member | None = None) -> None:
+        """In backward each late find costs a search, so the first one has all of its thread's families reviewed."""
+        if self._review(family, departed) and backward_id() != NO_BACKWARD:
+            for member in list(self.members.values()):
+                if member.family.thread == family.thread:
+                    self._review(member.family)
+
+    def _review(self, family: _Family, departed: _Member | None = None) -> bool:
+        """Mark what has gone stale since the last review. Returns whether the memory has changed."""
+        tensor = None
+        for member in family.values():
+            tensor = member()
+            break
+        if tensor is None:  # The garbage collector ends several at once.
+            tensor = next((found for member in list(family.values()) if (found := member()) is not None), None)
+        changes = 0 if tensor is None else version(tensor) - family.version
+        if changes:
+            family.version += changes
+            self._blame(family, [*family.values(), *([] if departed is None else [departed])], changes)
+        if family.thread == get_ident():
+            family.reviewed_at = next_sequence_number()
+        return changes != 0
+
+    def _blame(self, family: _Family, members: list[_Member], changes: int) -> None:
+        """Find out through which members the memory changed, and mark the others as stale."""
+        tensors = [member() for member in members]
+        edits = [edits_since(member.node, tensor, changes) for member, tensor in zip(members, tensors, strict=True)]
+        # Each member goes stale with the first edit through another, which is one of the first two.
+        firsts = heapq.nsmallest(2, [(sequence_number(nodes[-1]) + 1, by) for by, nodes in enumerate(edits) if nodes])
+        # Changes that no living member explains were made under no_grad, or through a dead one.
+        unexplained = sum(map(len, edits)) < changes
+        dead = sum(tensor is None for tensor in tensors)
+        for position, (member, tensor) in enumerate(zip(members, tensors, strict=True)):
+            times = [time for time, by in firsts if by != position]
+            if times and member.node is None and tensor is not None and tensor.requires_grad:
+                self._changed_leaf = family.label
+            # A dead member's own in-place ops are unknown, and so is what read them.
+            if unexplained and (dead > (tensor is None) or (tensor is None and times)):
+                times.append(family.reviewed_at)
+            if times:
+                self._mark(member, edits[position], min(times))
+            if tensor is not None:
+                member.node, member.output = history(tensor), tensor.output_nr
+
+    def _mark(self, member: _Member, edits: list[Node], since: int) -> None:
+        outputs = [(node, 0) for node in edits] + ([] if member.node is None else [(member.node, member.output)])
+        member.stale += tuple(edge for edge in outputs if self._stale.mark(*edge, since, member.family.label))
 
     def _check_leaves(self) -> None:
         if self._changed_leaf is not None:
@@ -127,88 +239,12 @@ class AliasWatch:
                 "Use the out-of-place form of that op."
             )
 
-    def clear(self) -> None:
-        for member in list(self.members.values()):
-            member.family.members.clear()
-        self.members.clear()
-
-    def _leave(self, member: _Member) -> None:
-        family = member.family
-        if self.members.get(member.key) is not member:
-            return
-        self._review(family)
-        members = family.members = [other for other in family.members if other is not member]
-        del self.members[member.key]
-        if len(members) == 1:
-            self.members.pop(members.pop().key, None)
-
-    def _review(self, family: _Family) -> None:
-        for member in family.members:
-            tensor = member()
-            if tensor is not None:
-                changes = version(tensor) - family.version
-                if changes:
-                    family.version += changes
-                    self._blame(family, changes)
-                break
-        family.reviewed_at = next_sequence_number()
-
-    def _blame(self, family: _Family, changes: int) -> None:
-        """Find out through which members the memory changed, and mark the others as stale."""
-        tensors = [member() for member in family.members]
-        edits = [
-            edits_since(member.node, tensor, changes) for member, tensor in zip(family.members, tensors, strict=True)
-        ]
-        firsts = [sequence_number(nodes[-1]) + 1 if nodes else None for nodes in edits]
-        # Changes that no living member explains were made under no_grad, or through a dead one.
-        unexplained = sum(map(len, edits)) < changes
-        for position, (member, tensor) in enumerate(zip(family.members, tensors, strict=True)):
-            others = [other for other in range(len(tensors)) if other != position]
-            times = [time for other in others if (time := firsts[other]) is not None]
-            if times and member.node is None and tensor is not None and tensor.requires_grad:
-                self._changed_leaf = family.label
-            # A dead member's own in-place ops are unknown, and so is what read them.
-            if unexplained and (any(tensors[other] is None for other in others) or (tensor is None and times)):
-                times.append(family.reviewed_at)
-            if times:
-                self._mark(member, edits[position], min(times))
-            if tensor is not None:
-                member.node, member.output = tensor.grad_fn, tensor.output_nr
-
-    def _mark(self, member: _Member, edits: list[Node], since: int) -> None:
-        edges = [(node, 0) for node in edits] + ([] if member.node is None else [(member.node, member.output)])
-        for node, output in edges:
-            if _STALE not in node.metadata:
-                node.metadata[_STALE] = _Staleness(output, since, member.family.label)
-                member.stale.append((node, node.register_prehook(self._search_backward)))
-                self._marks += 1
-
-    def _search_backward(self, _: object) -> None:
-        if self._searched_backward != backward_id():
-            self._searched_backward, self._marks = backward_id(), 0
-            self._search(nodes_of_running_backward())
-
-    def _search(self, nodes: Iterable[Node]) -> None:
-        for node in nodes:
-            for before, output in node.next_functions:
-                stale = None if before is None else before.metadata.get(_STALE)
-                if stale is not None and stale.output == output and sequence_number(node) >= stale.since:
-                    raise stale_read(stale.label, node)
-
-
-def stale_read(label: str, reader: Node) -> RuleError:
-    return RuleError(
-        f"{label}: this tensor shares its memory with an alias. One of the two was changed in place and the "
-        f"other was read afterwards (by {reader.name()}), so the gradient would be wrong. Use the out-of-place "
-        "form of that in-place op, or move the rule to a module that returns a new tensor."
-    )
-
 
 def edits_since(known: Node, tensor: Tensor | None, most: int) -> list[Node]:
     """The in-place ops on `tensor` since its history was `known`, newest first. Each edits its first input."""
     edits: list[Node] = []
-    node: Node = None if tensor is None else tensor.grad_fn
+    node: Node = None if tensor is None else history(tensor)
     while node is not None and node is not known and len(edits) < most:
         edits.append(node)
-        node = node.next_functions[0][0] if node.next_functions else None
+        node = inputs[0][0] if (inputs := edges(node)) else None
     return edits

@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from gradsurgery._autograd.aliases import edits_since, stale_read
-from gradsurgery._autograd.graph import nodes_of_running_backward
+from gradsurgery._autograd.aliases import edits_since
+from gradsurgery._autograd.graph import edges, history, nodes_of_running_backward
+from gradsurgery._autograd.stale_reads import stale_read
+from gradsurgery._torch.backward import NO_BACKWARD, backward_id
 from gradsurgery._torch.compiler import is_traced
 from gradsurgery._torch.nodes import Node, sequence_number
 from gradsurgery._torch.versions import base_of, version
@@ -33,12 +35,13 @@ class _Member:
     output: int = 0
     version: int = 0
     stale: list[tuple[Node, int, int]] = field(default_factory=list)
+    checked_in: int = NO_BACKWARD  # The first member's tells for the family.
 
     def __post_init__(self) -> None:
         self.catch_up()
 
     def catch_up(self) -> None:
-        self.node, self.output, self.version = self.tensor.grad_fn, self.tensor.output_nr, version(self.tensor)
+        self.node, self.output, self.version = history(self.tensor), self.tensor.output_nr, version(self.tensor)
 
 
 def link(old: Tensor, new: Tensor, label: str) -> None:
@@ -67,30 +70,34 @@ def write_back(old: Tensor, new: Tensor) -> None:
 
 
 def _review(family: list[_Member]) -> None:
-    for member in family:
-        changes = version(member.tensor) - member.version
-        edits = edits_since(member.node, member.tensor, changes)
-        for other in family:
-            if edits and other is not member and other.node is not None:
+    changed = [member for member in family if version(member.tensor) != member.version]
+    for member in changed:
+        edits = edits_since(member.node, member.tensor, version(member.tensor) - member.version)
+        for other in family if edits else ():
+            if other is not member and other.node is not None:
                 other.stale.append((other.node, other.output, sequence_number(edits[-1]) + 1))
-    for member in family:
+    for member in changed:
         member.catch_up()
 
 
 def _check(family: list[_Member], label: str, grads: object) -> None:
+    if family[0].checked_in == backward_id():
+        return
+    family[0].checked_in = backward_id()
     _review(family)
-    stale = [mark for member in family for mark in member.stale]
-    for reader in nodes_of_running_backward() if stale else ():
-        for node, output, since in stale:
-            if sequence_number(reader) >= since and any(
-                (node, output) in _viewed(*edge) for edge in reader.next_functions
-            ):
-                raise stale_read(label, reader)
+    stale_since: dict[tuple[Node, int], int] = {}
+    for member in family:
+        for node, output, since in member.stale:
+            stale_since[node, output] = min(since, stale_since.get((node, output), since))
+    for reader in nodes_of_running_backward() if stale_since else ():
+        read = (viewed for edge in edges(reader) for viewed in _viewed(*edge))
+        if any(edge in stale_since and sequence_number(reader) >= stale_since[edge] for edge in read):
+            raise stale_read(label, reader.name())
 
 
 def _viewed(node: Node, output: int) -> list[tuple[Node, int]]:
     """The edge, and those that it is a view of. A clone's edits give old views no new history, as an alias's do."""
-    edges = [(node, output)]
-    while _VIEW.match(type(edges[-1][0]).__name__):
-        edges.append(edges[-1][0].next_functions[0])
-    return edges
+    viewed = [(node, output)]
+    while _VIEW.match(type(viewed[-1][0]).__name__):
+        viewed.append(edges(viewed[-1][0])[0])
+    return viewed

@@ -45,6 +45,12 @@ def saving_for_checkpoint() -> bool:
     return any(frame.f_globals is vars(torch.utils.checkpoint) for frame in nearest)
 
 
+def roots_of_innermost_backward() -> list[Any]:
+    """The roots of the last backward that this thread started and is still in, such as a reentrant region's."""
+    starts = (frame for frame in callers() if frame.f_code is torch.autograd.graph._engine_run_backward.__code__)
+    return next((list(frame.f_locals["t_outputs"]) for frame in starts), [])
+
+
 def open_regions() -> list[Region]:
     regions: list[Region] = []
 

@@ -1,4 +1,4 @@
-"""The nodes of autograd's graph: their order, and what they saved."""
+"""The nodes of autograd's graph: their order, their hooks, and what they saved."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +11,14 @@ next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 _SLOT = "_raw_saved_"
 _slots_by_type: dict[type, list[str]] = {}
+
+
+def shared_prehook(hook: Callable[[Any], None]) -> Callable[[Node], None]:
+    """A function that has a node call `hook` before it runs, for good. Far cheaper than `register_prehook`."""
+    with torch.inference_mode(False):
+        carrier = torch.empty(0, device="cpu", requires_grad=True)
+    carrier.register_hook(hook)
+    return operator.methodcaller("_register_hook_dict", carrier)
 
 
 def result_shape(node: Node) -> Sequence[int]:

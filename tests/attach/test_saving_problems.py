@@ -140,14 +140,12 @@ def test_inside_a_checkpoint_it_does_nothing_and_warns(site, reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("site", [("module", "."), ("output", "first")], ids=str)
-def test_around_a_checkpoint_it_replaces_the_input_and_warns(site, reentrant):
+def test_a_rule_on_the_very_input_of_a_checkpoint_leaves_it_exact_and_warns(reentrant):
     model, x = checkpointed(reentrant), torch.randn(32, 64)
-    plain, held = backward(model, x), held_by(model, x)
-    with pytest.warns(SurgeryWarning, match="inputs of a checkpointed region"), saving(model, (*site, "int8")):
-        grads, smaller = backward(model, x)[1], held_by(model, x)
-    assert 0 < relative_error(grads, plain[1]) < 0.03
-    assert smaller < held - 0.45 * x.nbytes
+    plain = backward(model, x)
+    with pytest.warns(SurgeryWarning, match="inputs of a checkpointed"), saving(model, ("output", "first", "int8")):
+        grads = backward(model, x)[1]
+    assert relative_error(grads, plain[1]) == 0
 
 
 def test_warns_when_other_hooks_hide_the_users_of_an_output():

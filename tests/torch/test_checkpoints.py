@@ -4,7 +4,13 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from gradsurgery._torch.checkpoints import is_checkpoint_hook, is_checkpoint_signal, open_regions, saving_for_checkpoint
+from gradsurgery._torch.checkpoints import (
+    is_checkpoint_hook,
+    is_checkpoint_signal,
+    open_regions,
+    roots_of_innermost_backward,
+    saving_for_checkpoint,
+)
 from gradsurgery._torch.functions import inside_function_forward
 from gradsurgery._torch.saved_hooks import innermost_hooks
 from tests.torch.support import activation
@@ -65,3 +71,12 @@ def test_the_entry_to_a_region_is_told_from_other_ops_that_save(reentrant):
         x.sin()
         checkpoint(torch.sin, x, use_reentrant=reentrant)
     assert (seen[0], set(seen[1:])) == (False, {True})
+
+
+def test_a_nested_backward_has_its_own_roots():
+    inner, outer, seen = torch.ones((), requires_grad=True) * 2, torch.ones((), requires_grad=True) * 3, []
+    inner.register_hook(lambda _: seen.extend(roots_of_innermost_backward()))
+    outer.register_hook(lambda _: inner.backward())
+    outer.backward()
+    assert seen == [2]
+    assert roots_of_innermost_backward() == []

@@ -3,7 +3,14 @@
 import torch
 from torch import nn
 
-from gradsurgery._torch.nodes import next_sequence_number, result_shape, saved_number, saved_slots, sequence_number
+from gradsurgery._torch.nodes import (
+    next_sequence_number,
+    result_shape,
+    saved_number,
+    saved_slots,
+    sequence_number,
+    shared_prehook,
+)
 from tests.torch.support import activation
 
 
@@ -29,3 +36,14 @@ def test_slots_may_hold_several_tensors_and_are_gone_after_backward():
     assert [name for name, _ in saved_slots(y.grad_fn)] == ["indices", "indices"]
     y.sum().backward()
     assert list(saved_slots(y.grad_fn)) == []
+
+
+def test_nodes_can_share_one_prehook_which_changes_no_gradient():
+    x, seen = torch.ones(2, requires_grad=True), []
+    first, second = (x * 2).unbind()
+    loss = second * 3
+    hook_onto = shared_prehook(seen.append)
+    hook_onto(loss.grad_fn), hook_onto(first.grad_fn)
+    loss.backward()
+    assert seen == [1, None]
+    assert x.grad.tolist() == [0, 6]

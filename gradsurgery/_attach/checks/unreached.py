@@ -25,7 +25,7 @@ class UnreachedParameters:
         self._context, self._index = context, context.index
         self._examined: set[AnySite] = set()
         self._reached: set[AnySite] = set()
-        self._walked: set[int] = set()
+        self._walked: set[object] = set()
         self._suspects: dict[int, tuple[Tensor, AnySite]] = {}
 
     @property

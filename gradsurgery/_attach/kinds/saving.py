@@ -12,7 +12,7 @@ from gradsurgery._attach.taps.picking import picked_inputs, picked_outputs
 from gradsurgery._attach.taps.tap import Call, Wrapper
 from gradsurgery._attach.taps.wiring import Follower, Stage, Wiring
 from gradsurgery._autograd.saved.codecs import Codec
-from gradsurgery._autograd.saved.records import Share
+from gradsurgery._autograd.saved.records import Share, SharesOf
 from gradsurgery._autograd.saved.saver import Saver
 from gradsurgery._calls import containers
 from gradsurgery._calls.arguments import Args, Kwargs
@@ -32,7 +32,7 @@ _INSIDE_CHECKPOINT = (
 
 def on_calls(live: LiveRule[ReplaceSaved], wiring: Wiring) -> None:
     hooks = wiring.follower(SharedHooks, lambda: SharedHooks(wiring.context))
-    budget = Budget(live.built, hooks.saver)
+    budget = Budget(live.built)
     for site in live.sites:
         hooks.claimants[site] = SiteClaimant(site, budget)
         wiring.place(site, Stage.SAVED, hooks.wrapper)
@@ -59,11 +59,11 @@ class SharedHooks(Follower):
     def around_model(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
         output = call(args, kwargs)
         if not is_compiling() and torch.is_grad_enabled():
-            self.saver.leave_idle_tail()
+            self.saver.on_this_thread.leave_idle_tail()
         return output
 
     def before_backward(self, loss: torch.Tensor) -> None:
-        self.saver.finish([loss])
+        self.saver.on_this_thread.finish([loss])
 
     def end_batch(self) -> None:
         self.saver.close()
@@ -72,15 +72,15 @@ class SharedHooks(Follower):
 class Budget:
     """Judges once, as the first backward begins, whether a rule frees more than it adds."""
 
-    def __init__(self, codec: Codec, saver: Saver) -> None:
-        self.codec, self._saver = codec, saver
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
         self._judged = False
 
-    def judge(self, site: AnySite) -> None:
+    def judge(self, site: AnySite, shares_of: SharesOf) -> None:
         if self._judged:
             return
         self._judged = True
-        shares = self._saver.shares_of(site.live.planned.order)
+        shares = shares_of(site.live.planned.order)
         added = sum(share.bytes_added() for share, _ in shares)
         freed = sum(share.record.nbytes for share, is_gone in shares if is_gone)
         stuck = any(share.bytes_added() for share, is_gone in shares if not is_gone)
@@ -104,9 +104,9 @@ class SiteClaimant:
     def replaced(self) -> None:
         self.site.reach(Progress.ACTED)
 
-    def account(self, share: Share) -> None:
+    def account(self, share: Share, shares_of: SharesOf) -> None:
         live = self.site.live
-        self._budget.judge(self.site)
+        self._budget.judge(self.site, shares_of)
         if live.measuring:
             for tag, size in (("bytes_before", share.bytes_handed()), ("bytes_after", share.bytes_held())):
                 gauge = live.gauges[tag]
@@ -151,15 +151,14 @@ class SavedScope:
             for claimant in self._inputs
             for _, tensor in picked_inputs(claimant.site, args, kwargs, claimant.site.planned.picks)
         ]
-        with self._saver.scope(self._modules[0] if self._modules else None, inputs) as scope:
+        saver = self._saver.on_this_thread
+        with saver.scope(self._modules[0] if self._modules else None, inputs) as scope:
             output = eagerly(call, args, kwargs) if self._claimants else call(args, kwargs)
             for claimant in self._outputs:
                 for _, tensor in picked_outputs(claimant.site, output):
-                    self._saver.mark_output(tensor, claimant)
+                    saver.mark_output(tensor, claimant)
             if scope.is_outermost:
-                self._saver.finish([tensor for _, tensor in containers.tensors_in(output)])
-        if self._outputs:
-            self._saver.follow_outputs(self._outputs[0])
+                saver.finish([tensor for _, tensor in containers.tensors_in(output)])
         return output
 
     _uncompiled = never_compiled(_run)

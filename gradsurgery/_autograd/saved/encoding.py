@@ -21,7 +21,7 @@ def choose_encoding(saved: Candidate, tensor: Tensor, claim: Claim, share: Share
     """Have `saved` keep `tensor`, its original, or trade it. A rule packs a storage once, however many save it."""
     codec = claim.claimant.codec
     if not codec.built_in:
-        if tensor.is_floating_point():
+        if tensor.is_floating_point() and saved.role is not Role.RECOMPUTED:
             saved.trade(_packed_values(saved, tensor, claim, codec, share))
         else:
             saved.keep(tensor)
@@ -73,7 +73,7 @@ def _lossless_packer(saved: Candidate, tensor: Tensor, codec: Codec) -> Callable
 def _rounded(saved: Candidate, tensor: Tensor, claim: Claim, share: Share) -> Piece | None:
     """The values in the rule's codec, or a finer one, unless their role forbids rounding."""
     codec, role = claim.claimant.codec, saved.role
-    if not tensor.is_floating_point() or role in (Role.FRAGILE, Role.RANGE):
+    if not tensor.is_floating_point() or role in (Role.FRAGILE, Role.RECOMPUTED, Role.RANGE):
         return None
     if codec.coarse and role in (Role.SENSITIVE, Role.SIGN):
         return None

@@ -1,5 +1,6 @@
 """Where a saved tensor came from: a weight, a buffer, or a copy of some other tensor."""
 
+import functools
 import math
 import re
 import weakref
@@ -7,8 +8,12 @@ from collections.abc import Hashable, Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.nn.modules.module import register_module_buffer_registration_hook
+from torch.utils.hooks import RemovableHandle
 
 from gradsurgery._autograd.cut import Cut, EagerCut
+from gradsurgery._autograd.graph import edges, history
 from gradsurgery._torch.modes import unseen_by_modes
 from gradsurgery._torch.modules import own_buffers
 from gradsurgery._torch.nodes import Node
@@ -22,6 +27,8 @@ _REARRANGED = "T|Transpose|Permute|Expand|AsStrided|Slice|Select|Split(WithSizes
 _SAME_ORDER = re.compile(rf"({_IN_ORDER})Backward\d?$")
 _SAME_VALUES = re.compile(rf"({_IN_ORDER}|{_REARRANGED})Backward\d?$")
 _GLANCE = 16
+_LINEAGE = 32  # A loop such as `rest = rest[1:]` makes a lineage as long as itself.
+_ALLOWANCE = 32
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -34,12 +41,16 @@ def is_plain(tensor: Tensor) -> bool:
 
 def lineage(tensor: Tensor) -> Iterator[tuple[Node, int]]:
     """The history of `tensor`, back through views and copies to the op or leaf that made its values."""
-    node, output = tensor.grad_fn, tensor.output_nr
-    while node is not None:
+    node, output = history(tensor), tensor.output_nr
+    for _ in range(_LINEAGE):
+        if node is None:
+            return
         yield node, output
         if not _SAME_VALUES.match(type(node).__name__):
             return
-        node, output = node.next_functions[0]
+        node, output = edges(node)[0]
+    if (base := base_of(tensor)) is not tensor:
+        yield from lineage(base)
 
 
 def keeps_order(node: Node) -> bool:
@@ -62,15 +73,47 @@ def is_copy(copy: Tensor, original: Tensor) -> bool:
         return copy.device == original.device and torch.equal(copy, original.to(copy.dtype))
 
 
+class _Allowance:
+    """Spaces out the scans of a model, so that a question costs a bounded time on average. Small ones never wait."""
+
+    def __init__(self) -> None:
+        self._saved_up = math.inf
+
+    def refill(self) -> None:
+        self._saved_up = math.inf
+
+    def permits(self, cost: int) -> bool:
+        self._saved_up += _ALLOWANCE
+        if self._saved_up < cost:
+            return False
+        self._saved_up = 0
+        return True
+
+
 class Weights:
     """Recognises a model's parameters and buffers, with their views and autocast copies."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._census: _Census | None = None
+        self._listeners: list[RemovableHandle] = []
+
+    def expect_changes(self) -> None:
+        """Have the next question look anew, since an optimizer may step before it."""
+        if (census := self._census) is not None:
+            census.buffer_scans.refill()
+            census.version_scans.refill()
+
+    def rest(self) -> None:
+        """End a batch, and leave nothing of ours in torch."""
+        listeners, self._listeners = self._listeners, []
+        for listener in listeners:
+            listener.remove()
+        self.expect_changes()
 
     def forget(self) -> None:
         """Drop the census, since parameters may have been moved, frozen or materialised."""
+        self.rest()
         self._census = None
 
     def made(self, tensor: Tensor) -> bool:
@@ -83,15 +126,26 @@ class Weights:
         return base.dtype in HALF and self._counted().has_cast(base)
 
     def share_memory_with(self, tensor: Tensor) -> bool:
-        """Whether it lies in a buffer or a parameter. Slower, since a forward may assign a new buffer at any time."""
+        """Whether it lies in a buffer or a parameter. A forward may assign a new buffer at any time."""
         census, storage = self._counted(), tensor.untyped_storage()
-        buffers = (buffer for module in census.modules for buffer in own_buffers(module))
-        return storage in census.storages or any(_storage(buffer) is storage for buffer in buffers)
+        if storage not in census.storages and census.buffer_scans.permits(len(census.modules)):
+            if len(census.modules) > _ALLOWANCE and not self._listeners:  # To learn of those between two scans.
+                note = functools.partial(_note_buffer, census.storages)
+                self._listeners.append(register_module_buffer_registration_hook(note))
+            buffers = (_storage(buffer) for module in census.modules for buffer in own_buffers(module))
+            census.storages.update(found for found in buffers if found is not None)
+        return storage in census.storages
 
     def _counted(self) -> "_Census":
-        if self._census is None:
-            self._census = _Census(self._model)
-        return self._census
+        census = self._census
+        if census is None:
+            census = self._census = _Census(self._model)
+        return census
+
+
+def _note_buffer(storages: "weakref.WeakSet[torch.UntypedStorage]", module: object, name: str, buffer: Tensor) -> None:
+    if not is_compiling() and (storage := _storage(buffer)) is not None:
+        storages.add(storage)
 
 
 class _Census:
@@ -102,12 +156,15 @@ class _Census:
         self._tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if _storage(tensor) is not None]
         self.storages = weakref.WeakSet(tensor.untyped_storage() for tensor in self._tensors)
         self._casts: dict[torch.dtype, tuple[int, set[Hashable]]] = {}
+        self.buffer_scans, self.version_scans = _Allowance(), _Allowance()
 
     def has_cast(self, tensor: Tensor) -> bool:
         """Whether it is the cast of a weight. That of a frozen one has no history, so it is known by its looks."""
         dtype, looks = tensor.dtype, _looks(tensor, tensor.dtype)
         made_at, known = self._casts.get(dtype, (-1, set()))
-        if looks not in known and made_at != (now := sum(map(version, self._weights(dtype)))):
+        if looks in known or not (self.version_scans.permits(len(self._tensors)) or dtype not in self._casts):
+            return looks in known
+        if made_at != (now := sum(map(version, self._weights(dtype)))):
             known = {_looks(view, dtype) for weight in self._weights(dtype) for view in _usual_views(weight.detach())}
             self._casts[dtype] = now, known
         return looks in known
@@ -119,7 +176,7 @@ class _Census:
 
 def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
     ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return tensor.untyped_storage() if ordinary and tensor.numel() else None
+    return tensor.untyped_storage() if ordinary and tensor.numel() and has_storage(tensor) else None
 
 
 def _usual_views(weight: Tensor) -> list[Tensor]:

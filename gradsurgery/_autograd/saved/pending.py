@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from gradsurgery._autograd.graph import edges
 from gradsurgery._autograd.saved.records import MODULE, Candidate
 from gradsurgery._autograd.saved.roles import Role, amplifies, role_of
 from gradsurgery._autograd.saved.saved_tensor import SavedTensor
@@ -27,32 +28,44 @@ class Next(enum.Enum):
 
 
 class Pending:
-    """The candidates that wait for their roles, and the walk through the graph that finds their nodes."""
+    """One thread's candidates that wait for their roles, and the walk through the graph that finds their nodes."""
 
     def __init__(self) -> None:
         self.waiting: weakref.WeakSet[Candidate] = weakref.WeakSet()
         self._since = 0
-        self._walked: set[int] = set()
+        self._walked = object()  # A key in the metadata of each node that needs no second look.
+        self._unsettled: list[weakref.ref[Candidate]] = []
+
+    def add(self, saved: Candidate) -> None:
+        """Let it wait, or note that its claim has changed while it does."""
+        self.waiting.add(saved)
+        self._unsettled.append(weakref.ref(saved))
+
+    def take_latest(self) -> list[Candidate]:
+        """Those that were added since the last call, and still wait."""
+        latest, self._unsettled = dict.fromkeys(reference() for reference in self._unsettled), []
+        return [saved for saved in latest if saved is not None and saved in self.waiting]
 
     def start_afresh(self) -> None:
-        """Forget which nodes were walked. Call it only where no op is under way."""
-        self._walked.clear()
+        """Leave all earlier nodes out of the walks, if none is waited for. Call it only where no op is under way."""
         if not self.waiting:
+            self._unsettled.clear()
             self._since = next_sequence_number()
 
     def identify(self, starts: Iterable[Node], after: Next) -> Iterator[Candidate]:
         """Give their roles to the candidates in these nodes and behind them."""
         stack = [(node, after) for node in starts]
-        provisional: list[int] = []  # The nodes that were reached from the unfinished op, before any other saver.
+        provisional: list[Node] = []  # The nodes that were reached from the unfinished op, before any other saver.
         deferred = False
         while stack and self.waiting:
             node, after = stack.pop()
-            number = -1 if node is None else sequence_number(node)
-            if number < self._since or number in self._walked:
+            if node is None or sequence_number(node) < self._since or self._walked in node.metadata:
                 continue
-            self._walked.add(number)
+            if not (inputs := edges(node)):  # A leaf's node saves nothing, and may outlive many graphs.
+                continue
+            node.metadata[self._walked] = True
             if after is Next.UNFINISHED:
-                provisional.append(number)
+                provisional.append(node)
             slots = [(slot, saved) for slot, saved in saved_slots(node) if isinstance(saved, SavedTensor)]
             found = []
             for slot, saved in slots:
@@ -66,9 +79,10 @@ class Pending:
             yield from found  # Only now, since a detail may need the other originals.
             if slots:
                 after = Next.AMPLIFYING if amplifies(node) else Next.SMOOTH
-            stack += [(before, after) for before, _ in node.next_functions]
+            stack += [(before, after) for before, _ in inputs]
         # The op that is saving may yet add to the first node, which is then its own.
-        self._walked.difference_update(provisional if deferred else provisional[:1])
+        for node in provisional if deferred else provisional[:1]:
+            del node.metadata[self._walked]
 
 
 def _role(node: Node, slot: str, saved: Candidate, after: Next) -> Role | None:

@@ -4,7 +4,7 @@ A candidate keeps its record and share alive, and these refer back weakly, so al
 """
 
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -19,6 +19,7 @@ from gradsurgery._torch.saved_hooks import Hooks
 from gradsurgery._torch.versions import version
 
 INPUT, OUTPUT, MODULE = range(3)  # Where rules overlap, the lowest wins.
+SharesOf = Callable[[int], list[tuple["Share", bool]]]  # See `ThreadSaver.shares_of`.
 
 
 class Claimant(Protocol):
@@ -31,7 +32,7 @@ class Claimant(Protocol):
     def replaced(self) -> None:
         """Backward used a replacement."""
 
-    def account(self, share: "Share") -> None:
+    def account(self, share: "Share", shares_of: "SharesOf") -> None:
         """Backward is reading the first of the tensors that the rule was handed from one storage."""
 
     def warn(self, topic: str, message: str) -> None: ...
@@ -52,11 +53,12 @@ class Claim(NamedTuple):
 class Candidate(SavedTensor):
     """A saved tensor that a rule may replace: a plain one, saved in forward, that is no weight."""
 
-    __slots__ = ("claim", "detail", "draw", "footprint", "record", "role", "share")
+    __slots__ = ("claim", "detail", "draw", "footprint", "record", "role", "saver", "share")
 
-    def __init__(self, tensor: Tensor, outer: Hooks | None, record: "StorageRecord", draw: int) -> None:
+    def __init__(self, tensor: Tensor, outer: Hooks | None, record: "StorageRecord", draw: int, saver: Any) -> None:
         super().__init__(tensor, outer)
         self.record = record
+        self.saver = saver  # The `ThreadSaver` that packed it. Backward may run on another thread.
         self.draw = draw  # Selects its rounding noise, which must not depend on when it is encoded.
         self.geometry = Geometry.of(tensor)
         self.footprint = Footprint.of(self.geometry)

@@ -22,6 +22,7 @@ class Role(enum.Enum):
     VALUE = enum.auto()  # An operand or result whose rounding errors average out.
     STATISTIC = enum.auto()  # Not an activation: no rule replaces it.
     FRAGILE = enum.auto()  # Exponentiated, inverted, tested for equality, or unknown: no built-in rounds it.
+    RECOMPUTED = enum.auto()  # A forward runs again from it, and must take the same turns: no rule changes it.
     SENSITIVE = enum.auto()  # Needs a small relative error, which a cast has and a grid of integers has not.
     PROBABILITY = enum.auto()  # A VALUE, unless the next op takes its logarithm or divides by it.
     SCORED = enum.auto()  # Fused attention exponentiates the product of these anew, errors included.
@@ -80,6 +81,8 @@ def role_of(node: Node, slot: str, tensor: Tensor, *, tracked: bool) -> Role:
     """The role of what `node` holds in `slot`. `tracked` says whether that had a history when it was saved."""
     if isinstance(node, BackwardCFunction):
         # Of a Function written in Python nothing is known, but its statistics are among its intermediates.
+        if "Checkpoint" in type(node).__name__:  # As other libraries name theirs.
+            return Role.RECOMPUTED
         compiled = type(node).__name__.startswith("CompiledFunction")
         return Role.SENSITIVE if tracked and not compiled else Role.FRAGILE
     name = _name(type(node).__name__)

@@ -4,7 +4,9 @@ Each saved tensor needs a claim (which rule may replace it: `site_tensors`) and 
 it: `roles`, `pending`). Once it has both, `encoding` chooses the form in which it is held.
 """
 
+import functools
 import itertools
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +15,7 @@ from types import CodeType
 import torch
 from torch import Tensor
 
+from gradsurgery._autograd.graph import history
 from gradsurgery._autograd.saved.encoding import choose_encoding
 from gradsurgery._autograd.saved.origins import Weights, is_plain
 from gradsurgery._autograd.saved.pending import Next, Pending
@@ -20,17 +23,18 @@ from gradsurgery._autograd.saved.records import INPUT, MODULE, OUTPUT, Candidate
 from gradsurgery._autograd.saved.roles import Role, role_by_caller
 from gradsurgery._autograd.saved.saved_tensor import SavedTensor
 from gradsurgery._autograd.saved.site_tensors import Outputs, SiteTensor
+from gradsurgery._autograd.saved.tail import Tail, is_ended_tail, take_off_ended_tails
 from gradsurgery._errors import Problem, RuleError
 from gradsurgery._torch.backward import NO_BACKWARD, backward_id, running_node
 from gradsurgery._torch.checkpoints import is_checkpoint_hook, saving_for_checkpoint
 from gradsurgery._torch.modes import unseen_by_modes
 from gradsurgery._torch.nodes import Node
-from gradsurgery._torch.saved_hooks import Hooks, code_that_saves, edit_hook_stack, innermost_hooks
+from gradsurgery._torch.saved_hooks import Hooks, code_that_saves, innermost_hooks
 from gradsurgery._torch.versions import version
 
 _AROUND_CHECKPOINT = (
-    "it replaces the inputs of a checkpointed region, so the whole region is recomputed from replaced values. "
-    "To keep them exact, move the rule off the module that calls `checkpoint`."
+    "this tensor is among the inputs of a checkpointed region, which stay exact so that the region is recomputed as "
+    "it ran. So the rule saves nothing on it. Remove the rule or the checkpoint."
 )
 _UNDER_OTHER_HOOKS = (
     "other saved-tensor hooks are on, so users of this output outside the model's modules keep the original. "
@@ -41,17 +45,17 @@ _UNDER_OTHER_HOOKS = (
 class Scope:
     """The hooks of one call, with the claims that hold during it."""
 
-    def __init__(self, saver: "Saver", outside: Hooks | None) -> None:
+    def __init__(self, saver: "ThreadSaver", outside: Hooks | None) -> None:
         parent = getattr(outside[0], "__self__", None) if outside else None
         self.saver = saver
         self.module: Claim | None = None
         self.inputs: list[SiteTensor] = []
-        self.outer = outside  # The user's own hooks.
+        self.outer = None if parent is not None and parent is saver.tail else outside  # The user's own hooks.
         self.is_tail = False
         self.is_outermost = True
         if isinstance(parent, Scope) and parent.saver is saver:
             self.module, self.inputs, self.outer = parent.module, list(parent.inputs), parent.outer
-            self.is_outermost = parent.is_tail
+            self.is_outermost = False
 
     def pack(self, tensor: Tensor) -> SavedTensor:
         caller = code_that_saves()
@@ -60,36 +64,63 @@ class Scope:
 
 
 class Saver:
-    """Packs and unpacks all that one model saves for backward, for all of its rules."""
+    """What all threads share as they save one model's tensors for backward, for all of its rules."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._weights = Weights(model)
-        self._records: weakref.WeakKeyDictionary[torch.UntypedStorage, StorageRecord] = weakref.WeakKeyDictionary()
-        self._outputs = Outputs()
-        self._pending = Pending()
-        self._tail: Scope | None = None  # Hooks below all others, for code outside the model's modules.
-        self._draws = itertools.count()
-        self._shares: weakref.WeakSet[Share] = weakref.WeakSet()
+        self.weights = Weights(model)
+        self.outputs = Outputs()
+        self.draws = itertools.count()
+        self._local = threading.local()
+        self._threads: weakref.WeakValueDictionary[int, ThreadSaver] = weakref.WeakValueDictionary()
+
+    @property
+    def on_this_thread(self) -> "ThreadSaver":
+        saver = getattr(self._local, "saver", None)
+        if saver is None:
+            saver = self._local.saver = ThreadSaver(self)
+            self._threads[id(saver)] = saver
+        return saver
 
     def restart(self, seed: int) -> None:
         """Begin a step. Rounding depends on `seed` and on nothing before it, so a resumed run repeats."""
         self.close()
-        self._draws = itertools.count(seed << 32)
-        self._weights.forget()
+        self.draws = itertools.count(seed << 32)
+        self.weights.forget()
 
     def close(self) -> None:
-        """End a batch. Graphs that are still alive stay usable."""
-        self._records.clear()
-        self._outputs = Outputs()
-        tail, self._tail = self._tail, None
+        """End a batch, on all threads. Graphs that are still alive stay usable."""
+        self.outputs = Outputs()
+        self.weights.rest()
+        for reference in self._threads.valuerefs():
+            if (saver := reference()) is not None:
+                saver.close()
+
+
+class ThreadSaver:
+    """Packs what one thread saves, and unpacks it on whichever thread runs backward."""
+
+    def __init__(self, shared: Saver) -> None:
+        self._shared, self._weights = shared, shared.weights
+        self._records: weakref.WeakKeyDictionary[torch.UntypedStorage, StorageRecord] = weakref.WeakKeyDictionary()
+        self._marked: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._pending = Pending()
+        self._shares: weakref.WeakSet[Share] = weakref.WeakSet()
+        self.tail: Tail | None = None
+
+    def close(self) -> None:
+        """Forget what was saved and marked, and end the tail."""
+        self._records, self._marked = weakref.WeakKeyDictionary(), weakref.WeakSet()
+        tail, self.tail = self.tail, None
         if tail is not None:
-            edit_hook_stack(lambda stack: [hooks for hooks in stack if hooks[0] != tail.pack])
+            tail.end()
 
     # Forward
 
     @contextmanager
     def scope(self, module: Claimant | None, inputs: Iterable[tuple[Tensor, Claimant]]) -> Iterator[Scope]:
         """Have the hooks on for one call, in which `module` claims all that is saved and `inputs` their tensors."""
+        if is_ended_tail(innermost_hooks()):
+            take_off_ended_tails()
         scope = Scope(self, innermost_hooks())
         if scope.is_outermost:
             self._pending.start_afresh()
@@ -99,7 +130,7 @@ class Saver:
             if is_plain(tensor):
                 scope.inputs.append(SiteTensor(INPUT, claimant, tensor, self._record(tensor)))
         try:
-            with torch.autograd.graph.saved_tensors_hooks(scope.pack, self._unpack):
+            with torch.autograd.graph.saved_tensors_hooks(scope.pack, _unpack):
                 yield scope
         except BaseException:
             if scope.is_outermost:  # Further in, the model may yet catch it.
@@ -110,43 +141,53 @@ class Saver:
         """Claim `tensor` wherever it was saved, and wherever it will be."""
         if not is_plain(tensor) or self._weights.made(tensor):
             return
-        site_tensor = SiteTensor(OUTPUT, claimant, tensor, self._record(tensor))
-        self._outputs.add(site_tensor, tensor)
-        for saved in site_tensor.record.candidates.within(site_tensor.footprint):
-            if saved.claim is None or site_tensor.claim.precedence < saved.claim.precedence:
-                saved.claim = site_tensor.claim
-                if saved.role is not None:
+        record = self._record(tensor)
+        site_tensor = SiteTensor(OUTPUT, claimant, tensor, record)
+        claim, footprint = site_tensor.claim, site_tensor.footprint
+        self._marked.add(tensor.untyped_storage())
+        tail = self._tail_for(claimant)
+        tail.stay_for(tensor.untyped_storage())
+        if (on_node := self._shared.outputs.add(site_tensor, tensor)) is not None:
+            tail.stay_for(on_node)
+        if (earlier := record.outputs.get(footprint)) is not None and earlier.precedence <= claim.precedence:
+            return
+        record.outputs.put(footprint, claim)
+        for saved in record.candidates.within(footprint):
+            if saved.claim is None or claim.precedence < saved.claim.precedence:
+                saved.claim = claim
+                if saved.role is None:
+                    self._pending.add(saved)
+                else:
                     self._encode(saved, saved.geometry.on(tensor.detach()))
 
-    def follow_outputs(self, claimant: Claimant) -> None:
+    def _tail_for(self, claimant: Claimant) -> Tail:
         """Keep hooks on for code outside any module that saves a marked output, such as a loss."""
-        if self._tail is not None:
-            return
-        tail = self._tail = Scope(self, None)
-        tail.is_tail = True
+        tail = self.tail
+        if tail is None or tail.has_ended:
+            scope = Scope(self, None)
+            scope.is_tail = True
+            tail = self.tail = Tail(functools.partial(self.pack, scope))
+            if any(not self._owns(hooks) and not is_checkpoint_hook(hooks) for hooks in tail.put_on(_unpack)):
+                claimant.warn("other hooks", _UNDER_OTHER_HOOKS)
+        return tail
 
-        def below(stack: list[Hooks]) -> list[Hooks]:
-            foreign.extend(hooks for hooks in stack if hooks[1] != self._unpack and not is_checkpoint_hook(hooks))
-            return [(tail.pack, self._unpack), *stack]
-
-        foreign: list[Hooks] = []
-        edit_hook_stack(below)
-        if foreign:
-            claimant.warn("other hooks", _UNDER_OTHER_HOOKS)
+    def _owns(self, hooks: Hooks) -> bool:
+        scope = getattr(hooks[0], "__self__", None)
+        return isinstance(scope, Scope) and scope.saver is self
 
     def leave_idle_tail(self) -> None:
         """Take those hooks off if no marked output is left for them to see."""
-        if self._tail is not None and not any(record.outputs for record in self._records.values()):
+        if self.tail is not None and not self._marked:
             self.close()
 
     def finish(self, results: Sequence[Tensor]) -> None:
         """Encode what was saved on the way to `results`."""
         if not self._pending.waiting:
             return
-        self._identify([tensor.grad_fn for tensor in results], Next.UNSEEN)
+        self._identify(list(map(history, results)), Next.UNSEEN)
         # The rest is on a side branch, or its node is hidden. A user's own function asks only that it be no
         # statistic, and those have no history. All else waits for a later tensor, or for backward.
-        for saved in sorted(self._pending.waiting, key=lambda saved: saved.draw):
+        for saved in self._pending.take_latest():
             if saved.claim is None or (saved.tracked and not saved.claim.claimant.codec.built_in):
                 self._give_up_on(saved)
 
@@ -156,23 +197,23 @@ class Saver:
             exact.keep(tensor.detach())
             return exact
         if self._pending.waiting:
-            self._identify([tensor.grad_fn], Next.UNFINISHED)
-        saved = Candidate(tensor, scope.outer, self._record(tensor), next(self._draws))
+            self._identify([history(tensor)], Next.UNFINISHED)
+        outputs = self._shared.outputs
+        saved = Candidate(tensor, scope.outer, self._record(tensor), next(self._shared.draws), self)
         saved.record.candidates.add(saved)
-        claims = self._outputs.claims(saved, tensor, scope.inputs) if scope.inputs or self._outputs.any else ()
+        claims = outputs.claims(saved, tensor, scope.inputs) if scope.inputs or outputs.any else ()
         claim = saved.claim = min(claims, key=lambda claim: claim.precedence, default=scope.module)
         saved.role = role_by_caller(caller, tensor)
-        enters_checkpoint = claim is not None and saving_for_checkpoint()
-        if enters_checkpoint:
-            saved.role = Role.VALUE
+        if saved.role is None and saving_for_checkpoint():
+            saved.role = Role.RECOMPUTED
+            if claim is not None and claim.rank != MODULE:
+                claim.claimant.warn("around checkpoint", _AROUND_CHECKPOINT)
         elif scope.is_tail and (claim is None or not claim.claimant.codec.built_in):
             saved.role = saved.role or Role.FRAGILE  # Its role would change nothing.
         if saved.role is None:
-            self._pending.waiting.add(saved)
+            self._pending.add(saved)
         else:
             self._encode(saved, saved.original)
-        if claim is not None and enters_checkpoint and not saved.is_exact:
-            claim.claimant.warn("around checkpoint", _AROUND_CHECKPOINT)
         return saved
 
     def _record(self, tensor: Tensor) -> StorageRecord:
@@ -228,9 +269,8 @@ class Saver:
         shares = (share for share in self._shares if share.order == order)
         return [(share, share.record.storage() is None or share.record in waiting) for share in shares]
 
-    def _unpack(self, saved: SavedTensor) -> Tensor:
-        if not isinstance(saved, Candidate) or (claim := saved.claim) is None:
-            return saved.restore()
+    def unpack(self, saved: Candidate, claim: Claim) -> Tensor:
+        self._weights.expect_changes()
         if saved.role is None:  # Nothing came after it to reveal its node, as with a loss in the user's own loop.
             self._identify([running_node()], Next.UNSEEN)
         if saved.role is None:
@@ -238,7 +278,7 @@ class Saver:
         share, claimant = saved.share, claim.claimant
         if share is not None and not share.is_read:
             share.is_read = True
-            claimant.account(share)
+            claimant.account(share, self.shares_of)
         if saved.is_exact:
             return saved.restore()
         claimant.replaced()
@@ -247,3 +287,10 @@ class Saver:
                 return saved.restore()
         except Problem as problem:
             raise RuleError(f"{claimant.label}: {problem}") from problem.__cause__
+
+
+def _unpack(saved: SavedTensor) -> Tensor:
+    """The unpack hook. It is no method, so that hooks which are left on a thread hold nothing."""
+    if isinstance(saved, Candidate) and saved.claim is not None:
+        return saved.saver.unpack(saved, saved.claim)
+    return saved.restore()

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from gradsurgery._autograd.graph import history, identity
 from gradsurgery._autograd.saved.geometry import Footprint, Geometry
 from gradsurgery._autograd.saved.origins import in_shape, is_copy, keeps_order, lineage
 from gradsurgery._autograd.saved.records import Candidate, Claim, Claimant, StorageRecord
-from gradsurgery._torch.nodes import Node, sequence_number
+from gradsurgery._torch.nodes import Node
 from gradsurgery._torch.versions import base_of, version
 
 _REMEMBERED = 64
@@ -24,12 +25,12 @@ class SiteTensor:
         self.footprint = Footprint.of(self.geometry)
         self.record = record
         self._tensor = weakref.ref(tensor)
-        self._edge = None if tensor.grad_fn is None else (sequence_number(tensor.grad_fn), tensor.output_nr)
+        self._edge = None if tensor.is_leaf else (identity(history(tensor)), tensor.output_nr)
 
     def is_made_by(self, node: Node, output: int) -> bool:
         if self._edge is None:
             return getattr(node, "variable", False) is self._tensor()
-        return self._edge == (sequence_number(node), output)
+        return self._edge == (identity(node), output)
 
     def claim_on_descendant(self, tensor: Tensor) -> Claim:
         """The claim on a tensor that has this one in its lineage."""
@@ -60,15 +61,14 @@ class Outputs:
         self.any = False
         self._without_history: collections.deque[SiteTensor] = collections.deque(maxlen=_REMEMBERED)
 
-    def add(self, site_tensor: SiteTensor, tensor: Tensor) -> None:
+    def add(self, site_tensor: SiteTensor, tensor: Tensor) -> SiteTensor | None:
+        """Returns what lies on the tensor's node, and so lives as long as a copy of it may be recognised."""
         self.any = True
-        earlier = site_tensor.record.outputs.get(site_tensor.footprint)
-        if earlier is None or site_tensor.claim.precedence < earlier.precedence:
-            site_tensor.record.outputs.put(site_tensor.footprint, site_tensor.claim)
-        if tensor.grad_fn is None:
+        if tensor.is_leaf:
             self._without_history.append(site_tensor)
-        else:
-            tensor.grad_fn.metadata.setdefault(self, []).append(site_tensor)  # type: ignore[attr-defined]
+            return None
+        by_claimant = history(tensor).metadata.setdefault((self, tensor.output_nr), {})
+        return by_claimant.setdefault(site_tensor.claim.claimant, site_tensor)
 
     def claims(self, saved: Candidate, tensor: Tensor, inputs: Sequence[SiteTensor]) -> Iterator[Claim]:
         """All claims of these outputs and of `inputs`. Those on the very memory come first."""
@@ -78,7 +78,7 @@ class Outputs:
                 yield site_tensor.claim
         yield from record.outputs.covering(footprint)
         for node, output in lineage(tensor):
-            for site_tensor in [*inputs, *node.metadata.get(self, ())] if self.any else inputs:
+            for site_tensor in [*inputs, *node.metadata.get((self, output), {}).values()] if self.any else inputs:
                 if site_tensor.is_made_by(node, output):
                     yield site_tensor.claim_on_descendant(tensor)
         if not tensor.requires_grad:
