@@ -29,11 +29,12 @@ def slices(calls: int) -> Program:
 def slices_then_an_edit(calls: int) -> Program:
     def loss() -> Tensor:
         whole = torch.ones(calls, 2, requires_grad=True) * 1
-        kept = [model(row) for row in whole.unbind()]
+        kept.extend(model(row) for row in whole.unbind())
         early = torch.stack(kept).sum()
+        kept.append(whole)
         return early + whole.mul_(2).sum()
 
-    model = nn.Identity()
+    model, kept = nn.Identity(), []
     return model, loss
 
 
@@ -100,7 +101,7 @@ CASES = {
     "`transfer` on states that are all kept": (kept_states, {"kind": "transfer", "module": "1"}),
     "`replace_saved` on slices of one tensor": (slices, SAVED),
     "`replace_saved` with side branches": (side_branches, SAVED),
-    "`replace_saved` on one output, many times": (
+    "`replace_saved` on one output, often": (
         one_context,
         {"kind": "replace_saved", "output": ".", "with": "bf16"},
     ),
