@@ -47,7 +47,7 @@ class _Member(weakref.ref[Tensor]):
     key: int
     node: Node
     output: int
-    stale: tuple[Edge, ...]
+    stale: tuple[Edge, ...]  # Unset until it has some.
 
 
 class _Progress(threading.local):
@@ -68,24 +68,31 @@ class AliasWatch:
         self._stale, self._progress = StaleReads(), _Progress()
         self._changed_leaf: str | None = None
         self._reviewed_backward = NO_BACKWARD
-        self._check_at, self._on_death = shared_prehook(self.check), self._leave
+        self._check_at, self._on_death = shared_prehook(self._on_gradient), self._leave
 
     def link(self, old: Tensor, new: Tensor, label: str) -> None:
         """Note that `new` was just cut from `old`, by the rule and at the site that `label` names."""
-        base = base_of(old)
-        known = self.members.get(id(base))
-        if known is None:
-            family = _Family()
-            family.label, family.version = label, version(base)
-            family.thread, family.reviewed_at = get_ident(), next_sequence_number()
-            node = self._join(family, base)
-            if node is not None:  # A backward pass may read the old tensor and meet no cut.
-                self._check_at(node)
-        else:
+        # Flat, like the first part of `_leave`, since both run for each call of a site.
+        base, members, recent = base_of(old), self.members, self._recent
+        key = id(base)
+        if (known := members.get(key)) is not None:
             family = known.family
             self._review(family)
-            family.thread, family.reviewed_at = get_ident(), next_sequence_number()
-        self._join(family, new)
+            family.thread = get_ident()
+        else:
+            family = _Family()
+            family.label, family.version, family.thread = label, version(base), get_ident()
+            member = _Member(base, self._on_death)
+            member.family, member.key, member.output = family, key, base.output_nr
+            member.node = node = history(base)
+            family[key] = members[key] = recent[key] = member
+            if node is not None:  # A backward pass may read the old tensor and meet no cut.
+                self._check_at(node)
+        family.reviewed_at = next_sequence_number()
+        member, key = _Member(new, self._on_death), id(new)
+        member.family, member.key, member.output = family, key, new.output_nr
+        member.node = new.grad_fn  # Of a Function in Python, which is freed safely.
+        family[key] = members[key] = recent[key] = member
 
     def write_back(self, old: Tensor, new: Tensor, results: Iterable[Tensor], since: int) -> None:
         """A call changed `new` in place. Let its caller, who holds `old`, see that in the history too."""
@@ -98,9 +105,10 @@ class AliasWatch:
         self._check_leaves()
         rebase(old, new)
         history(old)  # A view has a new node of its own.
-        for node, output in member.stale:
+        stale = getattr(member, "stale", ())
+        for node, output in stale:
             self._stale.unmark(node, output)
-        self._progress.notes += len(member.stale)
+        self._progress.notes += len(stale)
         member.node, member.output, member.stale = history(base), base.output_nr, ()
 
     def check_forward(self, output: object) -> None:
@@ -112,9 +120,9 @@ class AliasWatch:
             since, progress.searched_to = progress.searched_to, next_sequence_number()
             search(nodes_behind([tensor for _, tensor in tensors_in(output)], since))
 
-    def check(self, grad: object = None) -> None:
+    def check(self) -> None:
         """The same for the running backward, whose loss may have been computed outside the model."""
-        if is_dynamo_compiling() or (backward_id() == self._reviewed_backward and not self._filed):
+        if backward_id() == self._reviewed_backward and not self._filed:
             return
         notes = self._stale.count
         if backward_id() != self._reviewed_backward:
@@ -127,6 +135,10 @@ class AliasWatch:
         if self._stale.count != notes:  # Too late for the hooks of nodes that have run.
             self._stale.search_backward(self._stale.count)
 
+    def _on_gradient(self, grad: object) -> None:
+        if self.members and not is_dynamo_compiling():
+            self.check()
+
     def clear(self) -> None:
         for member in list(self.members.values()):
             member.family.clear()
@@ -135,27 +147,27 @@ class AliasWatch:
 
     # Members
 
-    def _join(self, family: _Family, tensor: Tensor) -> Node:
-        member = _Member(tensor, self._on_death)
-        member.family, member.output, member.stale = family, tensor.output_nr, ()
-        member.key = key = id(tensor)
-        member.node = node = history(tensor)
-        family[key] = self.members[key] = self._recent[key] = member
-        return node
-
     def _leave(self, member: _Member) -> None:
         family, key = member.family, member.key
         if family.pop(key, None) is None:
             return
-        if self._filed_under and key in self._filed_under:
+        if len(family) == 1 and not self._filed:  # Usually one of two goes, and nothing has changed.
+            for last in family.values():
+                if (tensor := last()) is not None and version(tensor) == family.version:
+                    members, recent, last_key = self.members, self._recent, last.key
+                    members.pop(key, None), members.pop(last_key, None), family.pop(last_key, None)
+                    recent.pop(key, None), recent.pop(last_key, None)
+                    return
+                break
+        if key in self._filed_under:
             self._review_filed(family, member)
         else:
             self._review(family, member)
         self._forget(key)
         if len(family) == 1:
-            for last in list(family):
-                family.pop(last, None)
-                self._forget(last)
+            for last_key in list(family):
+                family.pop(last_key, None)
+                self._forget(last_key)
 
     def _forget(self, key: int) -> None:
         self.members.pop(key, None)
@@ -229,7 +241,8 @@ class AliasWatch:
 
     def _mark(self, member: _Member, edits: list[Node], since: int) -> None:
         outputs = [(node, 0) for node in edits] + ([] if member.node is None else [(member.node, member.output)])
-        member.stale += tuple(edge for edge in outputs if self._stale.mark(*edge, since, member.family.label))
+        marked = [edge for edge in outputs if self._stale.mark(*edge, since, member.family.label)]
+        member.stale = (*getattr(member, "stale", ()), *marked)
 
     def _check_leaves(self) -> None:
         if self._changed_leaf is not None:

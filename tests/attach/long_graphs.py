@@ -10,14 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import nn
 
-from gradsurgery import SurgeryWarning, attach
+from gradsurgery import SurgeryWarning, attach, custom_gradient
 
 
+@custom_gradient
 def squash(x):
-    return x.tanh()
+    return x.tanh(), None
 
 
-def halve(grad):
+@squash.backward
+def _(saved, grad):
+    return grad
+
+
+def halve(grad, context):
     return grad / 2
 
 
