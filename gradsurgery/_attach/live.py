@@ -57,7 +57,7 @@ class LiveSite(Generic[R]):
         self.progress, passes = Progress.ACTED, self.context.passes
         if passes.is_side_pass() and self.rule.passes is None and self.context.clock.is_in_batch:
             other = _TRUE_GRADIENT if self.rule.can_skip_passes else _NO_TRUE_GRADIENT
-            passes.if_both_sorts(self.live.name, lambda: self.warn("passes", _BOTH_SORTS + other))
+            passes.if_both_sorts(self.live.name, lambda: self.warn("both sorts", _BOTH_SORTS + other))
 
     @property
     def skips_this_pass(self) -> bool:

@@ -18,9 +18,11 @@ from gradsurgery._torch.transforms import outside_transforms
 class Passes:
     """The backward passes of the running step."""
 
-    def __init__(self, index: ModelIndex) -> None:
-        self._index = index
+    def __init__(self, index: ModelIndex, *, has_clock: bool) -> None:
+        """Without a clock, each training pass ends a step."""
+        self._index, self._has_clock = index, has_clock
         self.latest = NO_BACKWARD  # The last training pass that was seen.
+        self.count = 0  # Of those.
         self.has_trained = False  # In this step.
         self._latest_side = NO_BACKWARD
         self._if_both: dict[object, Callable[[], None]] = {}
@@ -40,7 +42,7 @@ class Passes:
 
     def if_both_sorts(self, key: object, call: Callable[[], None]) -> None:
         """From a side pass: have `call` made, once for `key`, if this step also has a training pass."""
-        if self.has_trained:
+        if self.has_trained and self._has_clock:
             call()
         else:
             self._if_both[key] = call
@@ -64,7 +66,7 @@ class Passes:
             self._on_training_pass(backward)
 
     def _on_training_pass(self, backward: int) -> None:
-        self.latest, self.has_trained = backward, True
+        self.latest, self.has_trained, self.count = backward, True, self.count + 1
         while self._if_both:
             self._if_both.popitem()[1]()
 

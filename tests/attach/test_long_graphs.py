@@ -26,7 +26,6 @@ def test_a_long_graph_is_freed_with_or_without_a_backward():
     run_child("transfer", "transfer_pair", "scale_input", "saved_output")
 
 
-@pytest.mark.xfail(strict=True, reason="observe.py reads `grad_fn` itself, and not through `graph.history`")
 def test_a_long_logged_graph_is_freed():
     run_child("log")
 

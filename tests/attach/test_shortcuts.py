@@ -58,7 +58,7 @@ def test_later_calls_equal_the_model_edited_by_hand(how, function, dtype):
 @pytest.mark.parametrize("side", ["input", "output"])
 def test_a_schedule_that_reaches_zero_discards_an_infinite_gradient(side):
     optimizer = torch.optim.SGD([leaf()])
-    rules = one_rule(kind="scale", factor={"from": 1, "to": 0, "over": 2}, **{side: "0"})
+    rules = one_rule(kind="scale", passes="all", factor={"from": 1, "to": 0, "over": 2}, **{side: "0"})
     model, _ = settled(torch.clone, rules, optimizer=optimizer)
     found = []
     for size in (4.0, 4.0, torch.inf):
@@ -111,7 +111,9 @@ def test_a_transfer_needs_one_node_and_leaves_its_input_alone():
 
 
 def test_a_transfer_that_is_logged_on_each_step_gives_the_same():
-    model, _ = settled(torch.round, TRANSFER | LOGGED, optimizer=torch.optim.SGD([leaf()]))
+    model, _ = settled(
+        torch.round, one_rule(kind="transfer", module="0", passes="all") | LOGGED, optimizer=torch.optim.SGD([leaf()])
+    )
     expected = two_derivatives(lambda x: by_hand.transferred(x, x.round()), leaf())
     assert_identical(two_derivatives(model, leaf()), expected)
 

@@ -220,7 +220,7 @@ def test_a_backward_that_fills_only_some_gradients_cuts_nothing_off(reentrant):
         return checkpoint(self.mid, h, use_reentrant=True) if reentrant else self.mid(h)
 
     model, x = Model(nn.Tanh(), middle), X.clone().requires_grad_()
-    with transferring(model, module="mid"):
+    with transferring(model, module="mid", passes="all"):
         loss = model(x).sum()
         if not reentrant:
             torch.autograd.grad(loss, x, retain_graph=True)

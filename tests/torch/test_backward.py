@@ -8,6 +8,7 @@ from gradsurgery._torch.backward import (
     after_this_backward,
     backward_id,
     backward_keeps_graph,
+    is_training_backward,
     is_whole_backward,
     roots_of_running_backward,
     running_node,
@@ -50,3 +51,32 @@ def test_a_backward_is_whole_without_inputs_and_outside_a_reentrant_checkpoint()
     torch.autograd.grad(watched(leaf), leaf)
     checkpoint(watched, leaf, use_reentrant=True).backward()
     assert seen == [True, False, False, False]
+
+
+def test_a_training_pass_is_told_from_a_pass_for_a_value():
+    seen, x = [], torch.ones(1, requires_grad=True)
+
+    def watched():
+        with torch.enable_grad():
+            y = x * 2
+        y.register_hook(lambda grad: seen.append(is_training_backward()))
+        return y
+
+    class Tiled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            for create_graph in (False, True):
+                torch.autograd.grad(watched(), x, create_graph=create_graph)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            for create_graph in (False, True):
+                torch.autograd.grad(watched(), x, create_graph=create_graph)
+            return grad
+
+    watched().backward(), watched().backward(inputs=[x]), torch.autograd.grad(watched(), x)
+    assert seen == [True, True, False]
+    y = Tiled.apply(x)
+    y.backward(retain_graph=True), torch.autograd.grad(y, x)
+    assert seen[3:] == [True, False, True, False, False, False]

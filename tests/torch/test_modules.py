@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from gradsurgery._torch.modules import CALL_ATTRIBUTES, children, own_buffers, wrapped_module
+from gradsurgery._torch.modules import CALL_ATTRIBUTES, children, own_buffers, store_of, wrapped_module
 from tests.torch.support import as_rank
 
 
@@ -51,3 +51,11 @@ def test_own_buffers_leave_out_the_childrens_and_the_empty():
     module.register_buffer("empty", None)
     (buffer,) = own_buffers(module)
     assert buffer is module.kept
+
+
+def test_the_stores_of_children_and_parameters_follow_assignments():
+    model = nn.Sequential(nn.Linear(1, 1))
+    of_weight, of_child = store_of(model[0], "weight"), store_of(model, "0")
+    model[0].weight = weight = nn.Parameter(torch.ones(1, 1))
+    model[0] = child = nn.Tanh()
+    assert (of_weight["weight"] is weight, of_child["0"] is child) == (True, True)

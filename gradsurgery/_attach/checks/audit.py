@@ -75,6 +75,10 @@ class _Sentinel:
     passes: int = 0
     samples: list[Tensor] = field(default_factory=list)
 
+    def sample(self) -> None:
+        values = shards.local(self.entry.member.detach()).flatten()
+        self.samples.append(values[:: max(len(values) // _SAMPLED, 1)].nan_to_num())
+
 
 class UnseenSteps:
     """Warns of weights that move from one backward to the next with no step between that we saw.
@@ -109,6 +113,8 @@ class UnseenSteps:
 
     def end(self) -> None:
         for sentinel in self._sentinels.values():
+            if sentinel.passes == 2 and not sentinel.has_stepped:
+                sentinel.sample()
             self._judge(sentinel)
 
     def _on_pass(self, parameter: Tensor) -> None:
@@ -116,16 +122,14 @@ class UnseenSteps:
         if sentinel is None:
             return
         sentinel.passes += 1
-        # After a step the first pass takes no sample, so a run that steps on each backward pays nothing.
-        if sentinel.passes in (1 + sentinel.has_stepped, 3, _PATIENCE):
-            values = shards.local(parameter.detach()).flatten()
-            sentinel.samples.append(values[:: max(len(values) // _SAMPLED, 1)].nan_to_num())
+        if sentinel.passes in (2, 3, _PATIENCE):  # A run that steps on each backward takes no sample.
+            sentinel.sample()
         if sentinel.passes == _PATIENCE:
             self._judge(sentinel)
 
     def _judge(self, sentinel: _Sentinel) -> None:
         samples, name, live = sentinel.samples, sentinel.entry.name, sentinel.live
-        if len(samples) < 2 or torch.equal(samples[-2], samples[-1]):
+        if len(samples) < 2 or torch.equal(samples[-2], samples[-1].to(samples[-2])):
             return
         if live is None:
             consequence = "the step stands still for windows, schedules and logs"

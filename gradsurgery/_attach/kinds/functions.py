@@ -12,6 +12,7 @@ from gradsurgery._attach.live import LiveRule, LiveSite, Progress
 from gradsurgery._attach.probes import Probe
 from gradsurgery._attach.taps.tap import Call
 from gradsurgery._attach.taps.wiring import Stage, Wiring
+from gradsurgery._autograd.graph import history
 from gradsurgery._calls import containers
 from gradsurgery._calls.arguments import Args, Kwargs
 from gradsurgery._errors import Problem, RuleError
@@ -46,8 +47,8 @@ class Replacement:
         except (Problem, RuleError) as problem:
             raise site.error(Problem(str(problem))) from problem.__cause__
         if torch.is_grad_enabled():
-            for node in {tensor.grad_fn for _, tensor in containers.tensors_in(output)} - {None}:
-                node.register_hook(self._on_gradient)  # type: ignore[union-attr]
+            for node in {history(tensor) for _, tensor in containers.tensors_in(output)} - {None}:
+                node.register_hook(self._on_gradient)
         return output
 
     _uncompiled = never_compiled(_run)

@@ -16,9 +16,9 @@ from gradsurgery._attach.taps.picking import picked_inputs, picked_outputs
 from gradsurgery._attach.taps.tap import Call
 from gradsurgery._attach.taps.wiring import Stage, Wiring
 from gradsurgery._autograd.cut import Fan, share_attributes
-from gradsurgery._autograd.graph import nodes_behind
+from gradsurgery._autograd.graph import history, nodes_behind
 from gradsurgery._calls.arguments import Args, Kwargs
-from gradsurgery._errors import Problem
+from gradsurgery._errors import Problem, RuleError
 from gradsurgery._measure.gauges import unscaled
 from gradsurgery._rules.combine import Combine
 from gradsurgery._torch import norms
@@ -58,6 +58,7 @@ class Heads:
         self._merge = live.rule.merger(self._names)
         self._shared: dict[int, _Shared] = {}
         self._latest_fans: dict[AnySite, int] = {}  # The sequence number of each site's latest node.
+        self._strays: dict[AnySite, int] = {}  # Heads that only ever saw other data, and the count of passes then.
 
     def trunk_wrapper(self, site: AnySite, call: Call, args: Args, kwargs: Kwargs) -> Any:
         passed = passed_containers(args, kwargs)
@@ -87,7 +88,7 @@ class Heads:
                 site.reach(Progress.READY)
                 meet = functools.partial(self._meet, site, ":".join([site.planned.name, *map(str, path)]), set())
                 new, *branches = Fan.apply(old, len(self._names) + 1, meet)
-                new.grad_fn.owner, self._latest_fans[site] = self, sequence_number(new.grad_fn)
+                history(new).owner, self._latest_fans[site] = self, sequence_number(history(new))
                 for alias in (new, *branches):
                     share_attributes(old, alias)
                     self._context.aliases.link(old, alias, site.label)
@@ -115,13 +116,19 @@ class Heads:
         ]
         site.reach(Progress.READY if swaps else Progress.CALLED)
         if not swaps and self._comes_from_trunk([tensor for _, tensor, _ in found]):
-            raise site.error(
-                f"this head does not receive the very tensor that is {self._live.sites[0].planned}. Something lies "
-                "between them, such as a reshape, an in-place op (also in an earlier head), a reentrant checkpoint or "
-                "another rule. Put `output` on the last module that the heads share, or name as heads the modules "
-                "that it feeds."
-            )
+            raise self._missed(site)
+        if site.progress is Progress.CALLED and self._shared and backward_id() == NO_BACKWARD:
+            self._context.passes.see_every_training_pass()
+            self._strays[site] = self._context.passes.count
         return swaps
+
+    def _missed(self, head: AnySite) -> RuleError:
+        return head.error(
+            f"this head does not receive the very tensor that is {self._live.sites[0].planned}. Something lies "
+            "between them, such as a reshape, an in-place op (also in an earlier head), a reentrant checkpoint or "
+            "another rule. Put `output` on the last module that the heads share, or name as heads the modules "
+            "that it feeds."
+        )
 
     def _comes_from_trunk(self, inputs: list[Tensor]) -> bool:
         """Whether the shared tensor is behind a head's inputs. If not, the head sees other data, as a critic does."""
@@ -141,6 +148,9 @@ class Heads:
             return _summed(rest, present)
         for place in (site, *(self._live.partners[position] for position in present)):
             place.on_gradient()
+        for head, passes in self._strays.items():  # One that has had a backward of its own may wait for its turn.
+            if head.progress is Progress.CALLED and self._context.passes.count == passes + 1:
+                raise self._missed(head)
         if met and met.isdisjoint(present):
             site.warn(
                 "passes",

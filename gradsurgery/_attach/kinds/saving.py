@@ -102,7 +102,7 @@ class SiteClaimant:
         self.warn = site.warn
 
     def replaced(self) -> None:
-        self.site.reach(Progress.ACTED)
+        self.site.on_gradient()
 
     def account(self, share: Share, shares_of: SharesOf) -> None:
         live = self.site.live

@@ -133,7 +133,7 @@ class _CoreMoments(_WrapperMoments):
         self._is_updating = False
         if not has_closure:
             listener.on_gradients(watch)
-        elif not is_from_torch(watch.core):  # It may call the closure at shifted weights.
+        if not has_closure or not is_from_torch(watch.core):  # Others may call the closure at shifted weights.
             listener.copy_weights(watch)
         return True
 

@@ -21,7 +21,7 @@ def stored_tensors(site: AnySite, holder: Any, path: Path, *, is_input: bool) ->
     found = needing_gradients(held_by(holder, layers)) if is_object(holder) else _beside_entries(site, holder)
     if not found:
         return []
-    if isinstance(holder, Distribution) and any(tensor.grad_fn is not None for _, tensor in found):
+    if isinstance(holder, Distribution) and not all(tensor.is_leaf for _, tensor in found):
         raise Problem(
             f"a {type(holder).__name__} holds tensors that need a gradient, and a distribution may derive one from "
             f"another. Name the tensors that you mean with `pick`, such as {_picks(path, found)}."

@@ -13,6 +13,7 @@ from gradsurgery._attach.probes import Probe, send_to_probe
 from gradsurgery._attach.taps.passing import output_with, passed_containers
 from gradsurgery._attach.taps.tap import Call
 from gradsurgery._autograd.cut import share_attributes
+from gradsurgery._autograd.graph import history
 from gradsurgery._autograd.saved.geometry import Geometry
 from gradsurgery._calls import containers
 from gradsurgery._calls.arguments import Args, Kwargs
@@ -44,7 +45,7 @@ class Observe:
             known = [new for old, new in seen if old is tensor]
             if not known and is_transformed():
                 for level in levels_of(tensor):  # Each transform has a graph of its own.
-                    if level.grad_fn is not None:
+                    if not level.is_leaf:
                         _on_gradient(level, self._probe)
                 seen.append((tensor, tensor))
             elif not known and tensor.requires_grad:
@@ -52,7 +53,7 @@ class Observe:
                     is_input = any(tensor is given for given in (*args, *kwargs.values()))
                     known = [watch_in_graph(tensor, self._probe.token, self._is_cut_next, is_input)]
                 else:
-                    is_older = tensor.grad_fn is not None and sequence_number(tensor.grad_fn) < since
+                    is_older = not tensor.is_leaf and sequence_number(history(tensor)) < since
                     known = [_watch(tensor, self._probe, self._is_cut_next, is_older)]
                 seen.append((tensor, known[0]))
             if known and known[0] is not tensor:
@@ -68,7 +69,7 @@ def watch_in_graph(tensor: Tensor, token: Tensor, is_cut_next: bool, is_older: b
 def _watch(tensor: Tensor, look: Look, is_cut_next: bool, is_older: bool) -> Tensor:
     """The tensor to pass on. `is_older` says that the call did not make it, as when a module returns its input."""
     if tensor.layout is not torch.strided or tensor.is_nested:
-        if tensor.grad_fn is not None:
+        if not tensor.is_leaf:
             _on_gradient(tensor, look)
         return tensor
     # An alias sees only what comes through this output, where the tensor has other users too. Unlike `view_as`,
@@ -76,7 +77,7 @@ def _watch(tensor: Tensor, look: Look, is_cut_next: bool, is_older: bool) -> Ten
     if tensor.is_leaf or is_cut_next or is_older:
         tensor = share_attributes(tensor, torch.ops.aten.alias.default(tensor))
     base = base_of(tensor)
-    if base is tensor or base.grad_fn is None or base.dtype is not tensor.dtype:
+    if base is tensor or base.is_leaf or base.dtype is not tensor.dtype:
         _on_gradient(tensor, look)
         return tensor
     # An in-place op on a view drops the view's own node, and then the gradient reaches only the base's.
@@ -106,5 +107,4 @@ def _on_gradient(tensor: Tensor, look: Look) -> None:
         if (grad := grads[output]) is not None:
             look(grad)
 
-    assert tensor.grad_fn is not None
-    tensor.grad_fn.register_prehook(hook)
+    history(tensor).register_prehook(hook)

@@ -70,7 +70,7 @@ class OpCall:
                     f"{tuple(value.shape)}. Keep the shape."
                 )
             tensor.resize_(value.shape)
-        is_tracked = tensor.grad_fn is not None and torch.is_grad_enabled()
+        is_tracked = not tensor.is_leaf and torch.is_grad_enabled()
         if self._drops_graph and is_tracked and base_of(tensor) is tensor:
             tensor.detach_()  # Else `copy_` would keep the old graph, and send zeros along it.
         tensor.copy_(value)
