@@ -117,7 +117,7 @@ class Heads:
         site.reach(Progress.READY if swaps else Progress.CALLED)
         if not swaps and self._comes_from_trunk([tensor for _, tensor, _ in found]):
             raise self._missed(site)
-        if site.progress is Progress.CALLED and self._shared and backward_id() == NO_BACKWARD:
+        if site.progress is Progress.CALLED and backward_id() == NO_BACKWARD:
             self._context.passes.see_every_training_pass()
             self._strays[site] = self._context.passes.count
         return swaps
