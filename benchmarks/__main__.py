@@ -7,7 +7,18 @@ import sys
 
 import torch
 
-NAMES = ("speed", "functions", "kinds", "memory", "learning", "monitoring", "editing", "loading", "long_graphs")
+NAMES = (
+    "speed",
+    "functions",
+    "kinds",
+    "memory",
+    "learning",
+    "monitoring",
+    "audit",
+    "editing",
+    "loading",
+    "long_graphs",
+)
 
 
 def main(names: list[str]) -> int:

@@ -43,7 +43,7 @@ def _clip(what: str, model: nn.Module, share: float) -> Row:
     parameters = list(model.parameters())
     grads = [one.grad.clone() for one in parameters]
     limit = share * float(nn.utils.get_total_norm(grads))
-    ruled, plain = Idle(model), Idle(model)
+    ruled, plain = Idle(model), Idle(nn.Linear(1, 1))  # On the same parameters it would get the rule too.
     work = {"rule": ruled.step, "nothing": plain.step, "torch": lambda: nn.utils.clip_grad_norm_(parameters, limit)}
 
     def put_back() -> None:

@@ -166,8 +166,8 @@ def memory() -> Iterator[Row]:
 def run() -> Iterator[Row]:
     costs = added_to_any_step(rounds=9)
     idle = max(statistics.median(costs), 0)
-    yield from logged_step(150, target=25, pairs=48, rounds=7, idle=idle)
-    yield from logged_step(1500, target=50, pairs=24, rounds=7, idle=idle)
+    yield from logged_step(150, target=20, pairs=48, rounds=7, idle=idle)
+    yield from logged_step(1500, target=20, pairs=24, rounds=7, idle=idle)
     yield from unlogged_step(costs)
     yield from picture()
     yield from memory()

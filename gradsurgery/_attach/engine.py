@@ -186,7 +186,7 @@ class Engine:
             self._end_passes()
         self._departures.check()
         self.idle.end_step(self._active)
-        return self.monitor.end_step(self._active, have_all_stepped=self.stepper.end_step())
+        return self.monitor.end_step(self._active, is_whole=self.stepper.end_step())
 
     def run_ahead(self) -> None:
         """Ready the model for the next step, and leave this one open: another optimizer may yet take part in it."""

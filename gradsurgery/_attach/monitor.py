@@ -130,7 +130,7 @@ class Monitor:
         self._weights.add(parameters, [before for _, before in pairs])
         self._updates.add(parameters, [before.sub_(shards.local(parameter)) for parameter, before in pairs])
 
-    def end_step(self, rules: Sequence[AnyRule], *, have_all_stepped: bool) -> Reading | None:
+    def end_step(self, rules: Sequence[AnyRule], *, is_whole: bool) -> Reading | None:
         """The numbers of a logged step, or those of an optimizer that sat out the last logged step."""
         self._measured.clear()
         self._before.clear()
@@ -144,7 +144,7 @@ class Monitor:
             self._peak.flush()
         sums, self._is_catching_up = self._meter.read(self._context.device), False
         reading = Reading(self._context.clock.step, self._scalars(sums), layers=self._layers.norms(sums))
-        if not (is_logged or have_all_stepped):  # A total of some optimizers does not belong on the curve of all.
+        if not (is_logged or is_whole):  # A total of some optimizers does not belong on the curve of all.
             reading.scalars = {tag: value for tag, value in reading.scalars.items() if not tag.startswith("grad_norm/")}
             reading.is_partial = True
         for live in rules:

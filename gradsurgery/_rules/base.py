@@ -125,6 +125,10 @@ class Rule(Place):
         if self.passes == "backward" and not self.can_skip_passes:
             yield Problem("under this kind the true gradient is gone for every pass. Use `passes: all`.", "passes")
 
+    def defaults(self) -> dict[str, Any]:
+        """For keys that stay empty when they are left out, the values that mean the same as this rule has."""
+        return {"passes": self.passes or "all"}
+
     def effect(self) -> str:
         """What the rule does at its sites, in words."""
         raise NotImplementedError

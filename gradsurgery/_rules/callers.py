@@ -41,6 +41,10 @@ class CallingRule(Rule):
             except Problem as problem:
                 yield Problem(str(problem), *(problem.path or [type(self).model_fields["callee"].alias or ""]))
 
+    def defaults(self) -> dict[str, Any]:
+        form = self.built_ins.get(self.callee.name)
+        return super().defaults() | ({} if form is None else {"args": form.model_validate(self.args).model_dump()})
+
     def check_own(self) -> None:
         """Raise a Problem if the user's object cannot serve this kind."""
 

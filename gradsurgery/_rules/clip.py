@@ -1,7 +1,7 @@
 """`clip`: limits a gradient by its norm, its elements, its weights, or its own past."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import field_validator
@@ -14,7 +14,7 @@ from gradsurgery._rules.percentile import add_and_find
 from gradsurgery._rules.schedule import VaryingPositive
 from gradsurgery._torch import norms, shards
 from gradsurgery._torch.foreach import multiply_alike, multiply_each
-from gradsurgery._torch.tensors import gradients_of, widened
+from gradsurgery._torch.tensors import gradients_of, is_jagged, like_jagged, widened
 
 _LIMITS = ("norm", "value", "adaptive", "percentile")
 _SMALLEST_WEIGHT_NORM = 1e-3
@@ -62,6 +62,9 @@ class Clip(GradientRule):
                 "'optimizers' belongs to a joint 'norm' or 'percentile' of parameters. Remove it.", "optimizers"
             )
 
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"optimizers": self.optimizers or "apart"}
+
     def check_parameter(self, parameter: Tensor) -> None:
         if self.adaptive is not None and parameter.dim() > 1 and not -parameter.dim() <= self.dim < parameter.dim():
             raise Problem(
@@ -98,6 +101,8 @@ class Clip(GradientRule):
         return f"{zeroes}limits the joint norm of the gradient to {limit}, {reach}"
 
     def change(self, grad: Tensor, site: Gradient, run: Run) -> Tensor:
+        if is_jagged(grad):
+            return like_jagged(self.change(grad.values(), site, run), grad)
         if self._zeroes(run):
             grad = grad.nan_to_num(0, 0, 0)
         if self.value is not None:

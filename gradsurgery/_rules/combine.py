@@ -1,16 +1,15 @@
 """`combine`: the gradients that heads send to one shared activation are merged, and not just summed."""
 
-import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from gradsurgery._calls.containers import tensors_in
 from gradsurgery._errors import Problem, suggest
 from gradsurgery._rules import aggregators
 from gradsurgery._rules.base import Place, Run
@@ -85,14 +84,9 @@ class Combine(CallingRule):
         return self.callee.name in ("balance", *aggregators.WITH_MEMORY)
 
     def can_resume(self, states: Mapping[str, dict[str, Any]], partners: list[str]) -> bool:
-        """Not if the heads are more or fewer now. Each aggregator's memory has its own form, so it is tried out."""
-        merge, matrix = self.merger(partners), torch.eye(len(partners), device="cpu")
-        try:
-            for site in states if merge else ():
-                merge(matrix, site, _Trial(copy.deepcopy(states[site])))  # type: ignore[misc, arg-type]
-        except (Problem, RuntimeError):
-            return False
-        return True
+        """Not if the heads are more or fewer now. Every aggregator's memory has a tensor with a row for each."""
+        heights = {len(tensor) for _, tensor in tensors_in(states) if tensor.dim()}
+        return not heights or len(partners) in heights
 
     def tags(self, partners: list[str]) -> dict[str, str]:
         sizes = {f"norm/{head}": "norm" for head in partners}
@@ -125,19 +119,6 @@ class Combine(CallingRule):
                 "Return one value per column."
             )
         return merged.to(matrix)
-
-
-@dataclass
-class _Trial:
-    """As much of a `Run` as an aggregator needs, around one site's state."""
-
-    held: dict[str, Any]
-
-    def state(self, site: str) -> dict[str, Any]:
-        return self.held
-
-    def seed(self, site: str, seed: int, *, per_rank: bool) -> int:
-        return seed
 
 
 def _balance(matrix: Tensor, state: dict[str, Any], shares: tuple[float, ...], decay: float) -> Tensor:

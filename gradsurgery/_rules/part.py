@@ -11,6 +11,7 @@ from gradsurgery._errors import Problem
 from gradsurgery._rules.fields import Flag, Integer, Keys
 from gradsurgery._torch import shards
 from gradsurgery._torch.modes import under_torch_func
+from gradsurgery._torch.tensors import is_jagged, like_jagged
 
 
 class Part(Keys):
@@ -48,6 +49,8 @@ class Part(Keys):
                 f"`slice` has dim {self.dim}, but the shape is {tuple(shape)}. Choose one of its dimensions.", "slice"
             )
         size = shape[self.dim]
+        if not (torch.compiler.is_compiling() or isinstance(size, int)):
+            raise Problem(f"`slice` has dim {self.dim}, which is jagged. Choose another dimension.", "slice")
         if self.indices is None:
             ends = [self.start or 0, size if self.stop is None else self.stop]
             outside = [end for end in ends if not -size <= end <= size]
@@ -79,6 +82,11 @@ class Part(Keys):
 
     def changed(self, tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
         """A copy of `tensor` with `change` applied to this part."""
+        if is_jagged(tensor):  # Its rows have no axis for the batch, and `runs` has refused the jagged one.
+            if self.dim % tensor.dim() == 0:
+                raise Problem("`slice` cannot choose sequences of a jagged batch. Choose another dimension.", "slice")
+            of_rows = self.model_copy(update={"dim": self.dim % tensor.dim() - 1})
+            return like_jagged(of_rows.changed(tensor.values(), change), tensor)
         positions = self.positions(tensor)
         if tensor.is_sparse:
             return self._changed_sparse(tensor.coalesce(), positions, change)

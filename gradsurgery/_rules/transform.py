@@ -18,7 +18,7 @@ from gradsurgery._rules.callers import CallingRule
 from gradsurgery._rules.fields import Decay, Integer, Keys, NotNegative, Number
 from gradsurgery._rules.references import Named, NoOptions, check_arguments, names_one_of, reference_to
 from gradsurgery._torch import norms, shards
-from gradsurgery._torch.tensors import form_of, widened
+from gradsurgery._torch.tensors import form_of, is_jagged, like_jagged, widened
 
 
 class TransformContext:
@@ -153,7 +153,10 @@ class Transform(CallingRule, GradientRule):
     def change(self, grad: Tensor, site: Gradient, run: Run) -> Tensor:
         if self.keeps_state and run.has_loss_scaler:
             grad = grad.nan_to_num(0, 0, 0)  # No state may see an overflow. The engine puts it back for the scaler.
-        return self._applied(grad, TransformContext(site, run, of_parameter=False))
+        context = TransformContext(site, run, of_parameter=False)
+        if is_jagged(grad) and self.callee.name in ("noise", "grokfast"):
+            return like_jagged(self._applied(grad.values(), context), grad)
+        return self._applied(grad, context)
 
     def change_parameters(self, parameters: Mapping[str, Tensor], run: Run) -> None:
         for name, parameter in parameters.items():

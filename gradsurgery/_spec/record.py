@@ -12,6 +12,7 @@ from gradsurgery._rules.base import Rule
 from gradsurgery._rules.fields import Keys
 from gradsurgery._rules.references import Imports, Reference
 from gradsurgery._spec.load import Spec
+from gradsurgery._spec.log import Log
 
 Config = dict[str, Any]  # Rules and `log:` as `recorded` gives them.
 UNRECORDED = "!unrecorded "  # Starts what stands for an object in `args`, which a replay cannot rebuild.
@@ -38,9 +39,10 @@ def that_change_values(config: Config) -> Config:
 def _revived(keys: dict[str, Any]) -> Rule | None:
     """A recorded rule as a `Rule`, with all its defaults. Nothing is imported: a checkpoint may name anything."""
     try:
-        return KINDS[keys["kind"]].rule.model_validate(keys, context=Imports(wanted=False))
+        rule = KINDS[keys["kind"]].rule.model_validate(keys, context=Imports(wanted=False))
     except (KeyError, ValidationError):
         return None
+    return rule.model_copy(update=rule.defaults())
 
 
 def difference(before: Config, after: Config) -> str:
@@ -54,7 +56,8 @@ def difference(before: Config, after: Config) -> str:
     parts = [f"{verb} {listed(found)}" for verb, found in names.items() if found]
     if [name for name in old if name in new] != [name for name in new if name in old]:
         parts.append("changed the order of the rules")
-    return "; ".join(parts + (["changed `log`"] if before.get("log") != after.get("log") else []))
+    old_log, new_log = (plain(dict(Log())) | config.get("log", {}) for config in (before, after))
+    return "; ".join(parts + (["changed `log`"] if old_log != new_log else []))
 
 
 def plain(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Small things that many rules ask of a tensor."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,3 +21,14 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
 def form_of(value: object) -> str:
     """A value's shape or type, for a message about what a user's function returned."""
     return f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+
+
+def is_jagged(tensor: Tensor) -> bool:
+    """Whether it is a batch of sequences of several lengths. Few ops take one, but all take its rows, `values()`."""
+    return not torch.compiler.is_compiling() and tensor.layout is torch.jagged
+
+
+def like_jagged(rows: Tensor, batch: Any) -> Tensor:
+    """These rows as the sequences of a jagged `batch`."""
+    ragged = next(dim for dim, size in enumerate(batch.shape) if not isinstance(size, int))
+    return torch.nested.nested_tensor_from_jagged(rows, batch.offsets(), batch.lengths(), jagged_dim=ragged)

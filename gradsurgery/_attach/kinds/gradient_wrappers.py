@@ -65,6 +65,11 @@ class _Effect:
             return self.after(torch.where(grad.isfinite(), changed, grad))
         except Problem as problem:
             raise self.site.error(problem) from problem.__cause__
+        except RuntimeError as error:
+            if grad.layout is torch.strided and not grad.is_nested:
+                raise
+            form = "nested" if grad.is_nested else "sparse"
+            raise self.site.error(f"it cannot act on a {form} gradient. Put it where the tensor is dense.") from error
 
     def true_change(self, grad: Tensor) -> Tensor:
         """The derivative of what the rule does to the value, which is at most a factor."""

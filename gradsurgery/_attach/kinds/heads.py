@@ -28,7 +28,7 @@ from gradsurgery._torch.compiler import never_compiled
 from gradsurgery._torch.modes import under_torch_func
 from gradsurgery._torch.nodes import sequence_number
 from gradsurgery._torch.saved_hooks import innermost_hooks
-from gradsurgery._torch.tensors import widened
+from gradsurgery._torch.tensors import is_jagged, like_jagged, widened
 from gradsurgery._torch.versions import version
 
 
@@ -169,6 +169,10 @@ class Heads:
         self, site: AnySite, name: str, like: Tensor, heads: Sequence[Tensor | None], rest: Tensor | None
     ) -> Tensor | None:
         """The aggregator's result. None where the rule only measures, which must not even round the sum."""
+        if is_jagged(like):
+            rest, *heads = (None if grad is None else grad.values() for grad in (rest, *heads))
+            rows = self._merged(site, name, like.values(), heads, rest)
+            return None if rows is None else like_jagged(rows, like)
         scale, measuring = site.loss_scale(), self._context.clock.measuring
         rows = torch.stack([torch.zeros_like(like) if grad is None else grad for grad in heads])
         matrix = unscaled(widened(rows.reshape(len(heads), like.numel())), scale)

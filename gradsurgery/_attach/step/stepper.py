@@ -63,11 +63,12 @@ class Stepper:
             self._context.passes.see_every_training_pass()
 
     def end_step(self) -> bool:
-        """Says whether every optimizer has stepped."""
-        absent = [watch for watch in self.optimizers if watch not in self.stepped]
+        """Says whether this step has caught up on all optimizers, and not only on some."""
+        watches = list(self.optimizers)
+        is_whole = all(watch in self._owed and watch in self.stepped for watch in watches if watch.is_given)
         self._owed -= self.stepped
-        self._owed.update(absent if self._context.clock.is_logged_step else ())
-        return not any(watch.is_given for watch in absent)
+        self._owed.update(set(watches) - self.stepped if self._context.clock.is_logged_step else ())
+        return is_whole
 
     # For a host that sees the gradients before `step` does
 
