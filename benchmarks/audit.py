@@ -49,7 +49,7 @@ def run() -> Iterator[Row]:
     shares = [100 * seconds / whole for seconds in times["audit"]]
     yield Row.of(f"the same, of a step of {1e3 * whole:.0f} ms", shares, unit="%", at_most=0.5, digits=3)
 
-    narrow, batch = GPT(width=8, heads=1), next(text_batches())[:1, :5]
+    narrow, batch = GPT(width=8, heads=1), tuple(part[:1, :4] for part in next(text_batches()))
     twin = copy.deepcopy(narrow)
     (optimizer, ours), (_, plain) = stepper(narrow, batch), stepper(twin, batch)
     with attach(narrow, None, optimizer=optimizer):

@@ -55,7 +55,7 @@ class Engine:
         self.stepper = Stepper(self.context, self._unreached, self._unseen)
         self.give_way: Callable[[], None] | None = None  # Ends this run. Set once the user has no handle to do so.
         self._ahead: list[Measurement] | None = None  # What the next step has measured before this one has ended.
-        self._audited: list[AnyRule] | None = None
+        self._installed: list[AnyRule] | None = None
         self._wiring = Wiring(self.context, self._unreached)
         self._wired: list[AnyRule] | None = None
 
@@ -112,7 +112,7 @@ class Engine:
         self._wired = None
         self.stepper.optimizers.remove()
         self._unseen.follow((), drives_clock=False)
-        self._audited = None
+        self._installed = None
         self.context.passes.close()
         self.context.aliases.clear()
         if self.plan is not None:
@@ -145,12 +145,12 @@ class Engine:
         else:
             self.move_to(step)
             self._meter.measurements, self._ahead = self._ahead, None
-        active, on_parameters = self._active, ParameterRules(self.context)
-        kinds.install([live for live in active if live.planned.parameters], "on_parameters", on_parameters)
-        self.stepper.begin_step(on_parameters, self.monitor)
-        if active != self._audited:
-            self._audited, self._departures = active, Departures(self.context, active)
+        if (active := self._active) != self._installed:
+            self._installed, self._on_parameters = active, ParameterRules(self.context)
+            kinds.install([live for live in active if live.planned.parameters], "on_parameters", self._on_parameters)
+            self._departures = Departures(self.context, active)
             self._unseen.follow(active, drives_clock=self.context.host.counts_optimizer_steps)
+        self.stepper.begin_step(self._on_parameters, self.monitor)
         self.begin_batch(None)
 
     def _begin_passes(self, step: int) -> None:

@@ -2,29 +2,38 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
 from gradsurgery._torch.tensors import gradients_of
 from gradsurgery._torch.versions import version
 
+_Mark = tuple[weakref.ref[Tensor], int, object]
+
 
 class GradientMarks:
     """For each parameter, its gradient's identity and version, and the optimizer that has finished a step on it."""
 
     def __init__(self) -> None:
-        self._marks: dict[int, tuple[weakref.ref[Tensor] | None, int, object]] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        self._known: dict[int, _Mark] = {}
+        self._noted: list[Iterable[tuple[int, _Mark]]] = []  # Most steps never ask, so these are filed on demand.
 
     def note(self, parameters: Sequence[Tensor], finished_by: object = None) -> None:
         grads = gradients_of(parameters)
         if len(grads) < len(parameters):
             parameters = [parameter for parameter in parameters if parameter.grad is not None]
-        marks = zip(map(weakref.ref, grads), map(version, grads), itertools.repeat(finished_by))
-        self._marks.update(zip(map(id, parameters), marks, strict=True))
+        marks = zip(list(map(weakref.ref, grads)), list(map(version, grads)), itertools.repeat(finished_by))
+        self._noted.append(zip(map(id, parameters), marks, strict=True))
 
-    def clear(self) -> None:
-        self._marks.clear()
+    @property
+    def _marks(self) -> dict[int, _Mark]:
+        while self._noted:
+            self._known.update(self._noted.pop(0))
+        return self._known
 
     def is_unchanged(self, parameter: Tensor) -> bool:
         """A gradient that is gone counts as unchanged: there is nothing to act on."""

@@ -1,6 +1,8 @@
 """Runs the rules that change the gradients of parameters."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -43,7 +45,7 @@ def chosen_by(live: AnyRule, among: set[int]) -> dict[str, Tensor]:
 
 
 class ParameterRules:
-    """The rules on parameters that hold in one step."""
+    """The rules on parameters that are active together."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -66,8 +68,9 @@ class ParameterRules:
         """Each rule in turn acts on each share, or on all at once."""
         owned: list[set[int]] = []
         for share in shares:
-            owned.append({id(weight) for weight in share.parameters if weight.grad is not None}.difference(*owned))
-        everything = [weight for share in shares for weight in share.parameters]
+            ids = {id(weight) for weight in share.parameters if weight.grad is not None}
+            owned.append(ids.difference(*owned) if owned else ids)
+        everything = list(itertools.chain.from_iterable(share.parameters for share in shares))
         # No state may see a step that the scaler skips. Only `freeze` acts then, since a fused optimizer still runs,
         # and must not meet a gradient for which it has no state.
         guards_state = any(live.rule.keeps_state and live.has_loss_scaler for live in self.on_gradients)
@@ -105,7 +108,7 @@ class ParameterRules:
             before, self._last_shares[live.name] = self._last_shares.get(live.name, now), now
             if before[0] == now[0] and before[1] != now[1]:
                 live.warn("optimizers", _UNDECIDED)
-        chosen = {name: weight for part, _ in parts for name, weight in part.items()}
+        chosen = functools.reduce(operator.or_, (part for part, _ in parts))
         live.stepped.update(chosen)
         _measure(live, "before", parts)
         if acts:
