@@ -53,6 +53,8 @@ class Engine:
         self._unreached = UnreachedParameters(self.context)
         self._unseen, self._departures = UnseenSteps(self.context), Departures(self.context, ())
         self.stepper = Stepper(self.context, self._unreached, self._unseen)
+        # One that was made for new parameters ends no step, so the check at the end of a step would never come.
+        self.stepper.optimizers.on_stranger.append(lambda optimizer: self._departures.check())
         self.give_way: Callable[[], None] | None = None  # Ends this run. Set once the user has no handle to do so.
         self._ahead: list[Measurement] | None = None  # What the next step has measured before this one has ended.
         self._installed: list[AnyRule] | None = None

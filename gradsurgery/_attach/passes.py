@@ -50,7 +50,7 @@ class Passes:
     def see_every_training_pass(self) -> None:
         """Also those that reach no site. That takes a hook on each parameter, so it is done only where needed."""
         if self._hooks is None:
-            self._hooks = on_accumulation([entry.member for entry in self._index.parameters], self._on_accumulation)
+            self._hooks = on_accumulation([entry.member for entry in self._index.parameters], self.note_accumulation)
 
     def begin_step(self) -> None:
         self.has_trained = False
@@ -61,7 +61,7 @@ class Passes:
         for hook in hooks or ():
             hook.remove()
 
-    def _on_accumulation(self, parameter: Tensor) -> None:
+    def note_accumulation(self, parameter: Tensor) -> None:
         if (backward := backward_id()) != self.latest:
             self._on_training_pass(backward)
 

@@ -4,6 +4,7 @@ The last of the given optimizers ends a step. But the order in which they step m
 still to come shows only afterwards. So while one still holds gradients, the engine runs ahead and leaves the step open.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,11 @@ _TWO_CLOCKS = (
     "it depends on the step, and an optimizer that `attach` was not given has stepped the same parameters as one that "
     "it was given. Its steps were counted so far, and no longer are. Pass both, with the one that ends a step last."
 )
+_PATIENCE = 50
+_STALLED = (
+    "it depends on the step, which has stood at {} for {} steps of another optimizer: only the last one that `attach` "
+    "was given ends a step. For a new phase with its own optimizer, remove the rules and attach them again."
+)
 
 
 class LoopSteps:
@@ -39,6 +45,8 @@ class LoopSteps:
         self._metrics: dict[str, float] = {}
         self._steps_seen, self._ended_after = 0, NO_BACKWARD
         self._is_due = self._is_open = self._has_ended = False
+        self._uncounted: Counter[int] = Counter()  # Each optimizer's steps since the clock last moved.
+        self._stepper.optimizers.on_stranger.append(self._on_stranger)
         self._patches = Patches()
         if self._context.host.scaler is not None:
             self._patches.wrap(self._context.host.scaler, "step", self._through_scaler)
@@ -79,17 +87,33 @@ class LoopSteps:
                 raise RuleError(_UNKNOWN_SCALER)
             self._context.warn("scaler", _UNKNOWN_SCALER)
         self._steps_seen += 1
-        if self._is_open and watch not in self._stepper.stepped and self._passes.latest == self._ended_after:
+        if self._is_open and self._is_to_come(watch) and self._passes.latest == self._ended_after:
             self._engine.come_back()
             self._is_open, self._is_due = False, True
         self._close_open_step()
 
     def _after_step(self, watch: OptimizerWatch) -> None:
+        self._count(watch.core)
         self._is_due |= self._ends_step(watch)
         if self._is_due and backward_id() == NO_BACKWARD:
             self._conclude()
         elif self._is_due:  # It steps during backward, and others will follow in this pass.
             after_this_backward(self._conclude)
+
+    def _on_stranger(self, optimizer: Any) -> None:
+        if any(id(weight) in self._context.index.names_of for weight in parameters_of(optimizer)):
+            self._count(optimizer)
+
+    def _count(self, optimizer: Any) -> None:
+        """Warn when optimizers go on stepping, and none of them ends a step."""
+        self._uncounted[id(optimizer)] += 1
+        for live in self._engine.rules if self._uncounted[id(optimizer)] == _PATIENCE else ():
+            if live.rule.is_timed:
+                live.warn("stalled", _STALLED.format(self._context.clock.step, _PATIENCE))
+
+    def _is_to_come(self, watch: OptimizerWatch) -> bool:
+        """Whether it has yet to step on the latest backward."""
+        return watch not in self._stepper.stepped or watch.stepped_after != self._passes.latest
 
     def _ends_step(self, watch: OptimizerWatch) -> bool:
         if watch is self._last_given:
@@ -113,7 +137,8 @@ class LoopSteps:
         if not self._is_due or self._has_ended:
             return
         self._is_due, self._ended_after = False, self._passes.latest
-        waiting = (watch for watch in self._stepper.optimizers if watch not in self._stepper.stepped)
+        self._uncounted.clear()
+        waiting = filter(self._is_to_come, self._stepper.optimizers)
         if any(weight.grad is not None for watch in waiting for weight in parameters_of(watch.core)):
             self._is_open = True
             self._engine.run_ahead()

@@ -24,14 +24,14 @@ def update_by_hand(model):
 
 
 @pytest.mark.parametrize(("rules", "consequence"), [(FREEZE, "the rule does not act"), (LOGGED, "step stands still")])
-@pytest.mark.parametrize("steps", [2, 5, 60])
+@pytest.mark.parametrize("steps", [3, 5, 60])
 def test_weights_that_move_without_a_step(steps, rules, consequence):
     model, passes = Net(), []
     optimizer = model.configure_optimizers()
 
     def run():
         with attach(model, rules, optimizer=optimizer):
-            steps == 2 or step(model, optimizer)
+            steps == 3 or step(model, optimizer)
             for _ in range(steps):
                 passes.append(loss_on(model, 0).backward()), update_by_hand(model)
 
@@ -61,9 +61,10 @@ def test_long_accumulation_a_shift_for_one_pass_and_a_reload_draw_no_warning(rec
         optimizer.step()
         for _ in range(60):
             loss_on(model, 0).backward(), update_by_hand(model), step(model, optimizer)
-        for _ in range(4):
+        for turn in range(4):
             loss_on(model, 0).backward()
-        model.load_state_dict({name: value + 1 for name, value in model.state_dict().items()})
+            if turn == 1:
+                model.load_state_dict({name: value + 1 for name, value in model.state_dict().items()})
     assert not recwarn
 
 
@@ -102,3 +103,25 @@ def test_a_compiled_call_that_went_past_a_rule():
             step(compiled, optimizer)
         step(compiled, optimizer)
     assert model.encoder.bias.grad.abs().sum() == 0
+
+
+def test_new_parameters_with_an_optimizer_of_their_own():
+    model = Net()
+    with attach(model, FREEZE, optimizer=(optimizer := model.configure_optimizers())):
+        step(model, optimizer)
+        model.load_state_dict({name: value.clone() for name, value in model.state_dict().items()}, assign=True)
+        with pytest.warns(SurgeryWarning, match="rule 'r': the model no longer holds the 'head"):
+            step(model, model.configure_optimizers())
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_second_phase_in_which_no_step_ends(is_given):
+    model = Net()
+    first, second = (torch.optim.SGD(part.parameters(), 0.01) for part in (model.head, model.encoder))
+    rules = one_rule(kind="scale", output="act", factor=0, until_step=10)
+    with attach(model, rules, optimizer=[second, first] if is_given else first):
+        step(model, first)
+        for _ in range(49):
+            step(model, second)
+        with pytest.warns(SurgeryWarning, match="rule 'r'.*has stood at 1 for 50 steps of another optimizer"):
+            step(model, second)

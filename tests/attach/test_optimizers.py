@@ -114,6 +114,26 @@ def test_another_factor_cannot_reach_that_copy_and_says_so():
         )
 
 
+def test_master_weights_in_an_optimizer_inside_are_reported():
+    class Masters(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {})
+            self.pairs = [(weight, weight.detach().clone()) for weight in self.param_groups[0]["params"]]
+            self.inner = SGD([master for _, master in self.pairs], 0.1)
+
+        def step(self):
+            for weight, master in self.pairs:
+                master.grad = weight.grad
+            self.inner.step()
+            for weight, master in self.pairs:
+                weight.data.copy_(master)
+
+    model = Net()
+    train(model, one_rule(kind="freeze", parameter="head"), optimizer=Masters(model.parameters()))
+    with pytest.warns(SurgeryWarning, match="Masters keeps a copy of the weights .in an optimizer inside"):
+        train(model, one_rule(kind="scale_update", parameter="head", factor=0), optimizer=Masters(model.parameters()))
+
+
 def test_momentum_is_not_taken_for_such_a_copy():
     class Own(torch.optim.Adam):
         pass
@@ -134,7 +154,7 @@ def test_after_a_step_that_raised_each_gradient_is_ruled_and_logged_once(is_new_
         optimizer.fails = True
         with pytest.raises(torch.OutOfMemoryError):
             optimizer.step()
-        is_new_gradient and backward(model, 1)
+        backward(model, 1) if is_new_gradient else torch.nn.utils.clip_grad_norm_(model.parameters(), 1e6)
         optimizer.step()
     backward(twin, int(is_new_gradient))
     assert surgery.metrics["rules/r/before"] == pytest.approx(norm_of([twin.head.weight.grad, twin.head.bias.grad]))
@@ -244,6 +264,14 @@ def run_with_hook(host, change, rules):
 class TestAGradientThatChangesAfterTheRules:
     def test_a_limit_holds(self, host):
         assert run_with_hook(host, add_to_head, LIMIT) == pytest.approx((0.01, 0.01), rel=1e-3)
+
+    def test_also_where_it_is_written_through_data(self, host):
+        def unseen(model):
+            model.head.weight.grad.data.add_(100)
+
+        assert run_with_hook(host, unseen, LIMIT)[0] == pytest.approx(0.01, rel=1e-3)
+        with pytest.warns(SurgeryWarning, match="was added to or replaced"):
+            run_with_hook(host, unseen, DOUBLE)
 
     def test_the_log_is_of_what_the_step_used(self, host):
         moved, logged = run_with_hook(host, add_to_head, {})

@@ -189,3 +189,21 @@ def test_attaching_again_takes_the_place_of_an_attachment_whose_handle_is_gone()
         with pytest.raises(RuleError, match="attached to this model already"):
             attach(model, TRIPLE)
     assert (slope(model), traces(model)) == (1, before)
+
+
+def test_a_change_of_the_class_takes_effect():
+    class Doubling(Layer):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = made()
+    with attach(model, TRIPLE):
+        model[0].__class__ = Doubling
+        assert slope(model) == 6
+
+
+@pytest.mark.parametrize("method", ["forward", "encode"])
+def test_a_method_whose_first_call_is_compiled(method):
+    model = made()
+    with attach(model, one_rule(kind="scale", input="0", method=method, factor=3)):
+        assert slope(torch.compile(lambda x: getattr(model[0], method)(x), backend="aot_eager", fullgraph=True)) == 3

@@ -11,6 +11,7 @@ from tests.support.by_hand import norm_of
 from tests.support.checks import assert_identical, assert_same, differ, gradients, one_rule
 from tests.support.fits import Net, fit, weights
 from tests.support.loops import LOGGED, loss_on, train
+from tests.support.optimizers import Failing
 
 RAMP = {"from": 1, "to": 5, "over": 4}
 TIMED = {
@@ -169,3 +170,27 @@ def test_one_that_sits_out_a_logged_step_is_logged_on_its_next():
     assert list(curves["module_grad_norm/head"]) == [1, 3, 5, 7]
     assert list(curves["grad_norm/total"]) == [1, 3, 5, 7]
     assert_identical(gradients(model), gradients(plain))
+
+
+def test_the_order_changes_nothing_where_the_last_steps_seldom():
+    rules = one_rule(kind="scale", parameter=".", factor=RAMP)
+    forwards, backwards = (
+        run(rules, lambda step, both=both: both if step % 2 else (0,))[0] for both in [(0, 1), (1, 0)]
+    )
+    assert_identical(forwards, backwards)
+
+
+def test_together_after_a_step_that_raised_and_with_a_gradient_that_grows_between_the_steps():
+    model = Net()
+    optimizers = [Failing(model.encoder.parameters(), 0.05), SGD(model.head.parameters(), 0.05)]
+    with attach(model, limited("together"), optimizer=optimizers):
+        loss_on(model, 0).backward()
+        optimizers[0].fails = True
+        with pytest.raises(torch.OutOfMemoryError):
+            optimizers[0].step()
+        optimizers[0].step(), optimizers[1].step()
+        assert_same(weights(model), limited_by_hand("together", steps=1))
+        model.zero_grad(), loss_on(model, 1).backward(), optimizers[0].step()
+        model.head.bias.grad += 100
+        with pytest.warns(SurgeryWarning, match="'head.bias' was added to"):
+            optimizers[1].step()

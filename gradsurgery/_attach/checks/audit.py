@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
@@ -71,7 +70,6 @@ class _Sentinel:
     entry: Entry
     live: AnyRule | None
     hooks: list[RemovableHandle]
-    has_stepped: bool = False
     passes: int = 0
     samples: list[Tensor] = field(default_factory=list)
 
@@ -109,11 +107,11 @@ class UnseenSteps:
     def on_step(self, optimizer: Any) -> None:
         for key, sentinel in self._sentinels.items():
             if sentinel.live is None or any(key in map(id, group["params"]) for group in optimizer.param_groups):
-                sentinel.has_stepped, sentinel.passes, sentinel.samples = True, 0, []
+                sentinel.passes, sentinel.samples = 0, []
 
     def end(self) -> None:
         for sentinel in self._sentinels.values():
-            if sentinel.passes == 2 and not sentinel.has_stepped:
+            if sentinel.passes == 3:
                 sentinel.sample()
             self._judge(sentinel)
 
@@ -121,15 +119,25 @@ class UnseenSteps:
         sentinel = self._sentinels.get(id(parameter))
         if sentinel is None:
             return
+        self._context.passes.note_accumulation(parameter)
         sentinel.passes += 1
-        if sentinel.passes in (2, 3, _PATIENCE):  # A run that steps on each backward takes no sample.
+        if sentinel.passes in (
+            2,
+            3,
+            4,
+            _PATIENCE - 2,
+            _PATIENCE - 1,
+            _PATIENCE,
+        ):  # A run that steps on each backward takes no sample.
             sentinel.sample()
         if sentinel.passes == _PATIENCE:
             self._judge(sentinel)
 
     def _judge(self, sentinel: _Sentinel) -> None:
         samples, name, live = sentinel.samples, sentinel.entry.name, sentinel.live
-        if len(samples) < 2 or torch.equal(samples[-2], samples[-1].to(samples[-2])):
+        # One jump may be a checkpoint that was loaded, and a tiny one the rounding of a shift that was taken back.
+        pairs = list(itertools.pairwise(samples[-3:]))
+        if len(pairs) < 2 or any((new.to(old) - old).norm() <= 1e-6 * old.norm() for old, new in pairs):
             return
         if live is None:
             consequence = "the step stands still for windows, schedules and logs"

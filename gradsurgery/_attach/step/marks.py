@@ -35,6 +35,10 @@ class GradientMarks:
             self._known.update(self._noted.pop(0))
         return self._known
 
+    def is_same_tensor(self, parameter: Tensor) -> bool:
+        mark = self._marks.get(id(parameter))
+        return mark is not None and mark[0]() is parameter.grad
+
     def is_unchanged(self, parameter: Tensor) -> bool:
         """A gradient that is gone counts as unchanged: there is nothing to act on."""
         grad, (marked, at_version, _) = parameter.grad, self._marks.get(id(parameter), (None, 0, None))

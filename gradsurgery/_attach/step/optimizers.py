@@ -27,6 +27,7 @@ class Optimizers:
         )  # By core and wrapper.
         self._given: list[Any] = []
         self.are_several = False
+        self.on_stranger: list[Callable[[Any], None]] = []  # Told of each step of an optimizer that is not watched.
         self._handle: RemovableHandle | None = None
 
     def __iter__(self) -> Iterator[OptimizerWatch]:
@@ -57,15 +58,20 @@ class Optimizers:
         self._watches.clear()
         self._given, self.are_several = [], False
 
-    def is_inside_another_step(self, watch: OptimizerWatch | None) -> bool:
+    def is_inside_another_step(self, watch: OptimizerWatch) -> bool:
         """As the optimizer inside a sharded or a combined one is. The outer step has dealt with its parameters."""
         return any(self._watches.get(running, watch) is not watch for running in running_steps())
 
     def on_step(self, optimizer: Any) -> None:
         if (watch := self._watches.get(optimizer)) is not None:
             watch.has_hooks_after_ours |= watch.hooks[0].stay_last()
-        elif not self.is_inside_another_step(None) and self._concerns_us(optimizer):
-            self._add(optimizer, is_given=False)  # Its own hooks run after this one, so this step is seen too.
+        elif around := [self._watches[running] for running in running_steps() if running in self._watches]:
+            around[0].own_copies.note_inner(optimizer, around[0].core)
+        else:
+            for tell in self.on_stranger:
+                tell(optimizer)
+            if self._concerns_us(optimizer):
+                self._add(optimizer, is_given=False)  # Its own hooks run after this one, so this step is seen too.
 
     def _concerns_us(self, optimizer: Any) -> bool:
         ids = set(map(id, parameters_of(optimizer)))

@@ -4,8 +4,10 @@ Hooks that run after ours may clip, mask or drop it, which takes nothing from wh
 replace it, limits can simply act again. Any other rule would act twice on one part, so then there is a warning.
 """
 
+import itertools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from gradsurgery._attach.context import Context
@@ -14,12 +16,12 @@ from gradsurgery._errors import listed
 from gradsurgery._torch import norms
 from gradsurgery._torch.tensors import gradients_of
 
-_MOST_LOOKS = 20
+_FIRST_LOOKS, _MOST_LOOKS = 3, 20
 _REWRITTEN = (
     "the gradient of {names} was added to or replaced after this rule had acted, by {culprit}, so the step does not "
     "use what the rule gave. Make that change right after backward, or in a `transform` rule."
 )
-_HOOK = "a later `on_before_optimizer_step` or step hook"
+_HOOK = "a later hook, or code between the steps of two optimizers"
 
 
 class Rewrites:
@@ -27,33 +29,38 @@ class Rewrites:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._looks, self._is_suspicious = 0, True
+        self._looks, self._is_suspicious = 0, False
+        self._writes_unseen = False  # Someone writes through `.data`, which moves no version.
         self._norms: dict[int, Tensor] = {}
 
-    def before_others(self, rules: ParameterRules, parameters: Sequence[Tensor]) -> None:
+    def before_others(self, parameters: Sequence[Tensor]) -> None:
         self._norms = {}
-        if self._is_suspicious and self._looks < _MOST_LOOKS and not _are_idempotent(rules):
+        if self._looks < (_MOST_LOOKS if self._is_suspicious else _FIRST_LOOKS):
             self._looks, self._is_suspicious = self._looks + 1, False
-            present = [weight for weight in parameters if weight.grad is not None]
-            sizes = norms.norms(gradients_of(present)).unbind() if present else ()
-            self._norms = {id(weight): size for weight, size in zip(present, sizes, strict=True)}
+            self._norms = _norms_of(parameters)
 
     def after_others(self, rules: ParameterRules, share: Share, changed: list[Tensor], wrapper: str | None) -> None:
-        """`wrapper` names the optimizer's wrapper, if it was that which changed these gradients."""
+        """`changed` have a new version or identity. `wrapper` names the optimizer's wrapper, if it was that one's turn."""
+        now = _norms_of(share.parameters) if self._norms and wrapper is None else {}
+        before = [self._norms.get(key, torch.zeros_like(size)) for key, size in now.items()]
+        has_grown = (torch.stack(list(now.values())) > 1.001 * torch.stack(before)).tolist() if now else []
+        grown = set(itertools.compress(now, has_grown))
+        self._writes_unseen |= bool(grown) and not changed
+        if not (changed or self._writes_unseen):
+            return
         if _are_idempotent(rules):
             with self._context.as_repeat(()):
                 rules.change_gradients([share])
             return
         self._is_suspicious = True
-        if wrapper is None:
-            sizes = norms.norms(gradients_of(changed)).unbind() if self._norms else ()
-            grown = (
-                size > 1.001 * self._norms.get(id(weight), 0) for weight, size in zip(changed, sizes, strict=False)
-            )
-            changed = [weight for weight, has_grown in zip(changed, grown, strict=False) if has_grown]
         for live in rules.on_gradients:
-            if names := list(chosen_by(live, set(map(id, changed)))):
+            if names := list(chosen_by(live, grown if wrapper is None else set(map(id, changed)))):
                 live.warn("rewritten", _REWRITTEN.format(names=listed(names), culprit=wrapper or _HOOK))
+
+
+def _norms_of(parameters: Sequence[Tensor]) -> dict[int, Tensor]:
+    present = [id(weight) for weight in parameters if weight.grad is not None]
+    return dict(zip(present, norms.norms(gradients_of(parameters)).unbind(), strict=True)) if present else {}
 
 
 def _are_idempotent(rules: ParameterRules) -> bool:

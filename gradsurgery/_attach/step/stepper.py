@@ -100,6 +100,8 @@ class Stepper:
             for updates in filter(None, (watch.updates, watch.wrapper_updates)):
                 updates.recover()
             watch.is_ruled = False
+            if watch.ruled_after == self._context.passes.latest != NO_BACKWARD:  # At most the loop has clipped them.
+                self._marks.note(list(filter(self._marks.is_same_tensor, watch.ruled)))
             if not watch.ruled or not all(map(self._marks.is_unchanged, watch.ruled)):
                 self._monitor.start_over(watch.measured or [], parameters_of(watch.core))
                 watch.measured = None
@@ -149,7 +151,7 @@ class Stepper:
             updates.revise(watch.outer)
         self._monitor.after_update(watch)
         if watch.has_stepped:
-            watch.measured = None
+            watch.measured, watch.stepped_after = None, self._context.passes.latest
             self.stepped.add(watch)
             if self.optimizers.are_several:
                 self._marks.note(watch.ruled, finished_by=watch)
@@ -171,18 +173,22 @@ class Stepper:
         if self._states_at_start and rules.has_overflowed(parameters):
             context.states.restore(copy.deepcopy(self._states_at_start))
         watch.ruled = list(itertools.compress(parameters, map(rules.ruled_ids.__contains__, map(id, parameters))))
-        if rules.on_gradients and not is_joined:
-            self._change_gradients(watch, Share(watch.core, self._marks.needing_rules(parameters, watch), scale))
-        if others_follow:
-            self._marks.note(watch.ruled)
-            self._rewrites.before_others(rules, watch.ruled)
-
-    def _change_gradients(self, watch: OptimizerWatch, own: Share) -> None:
-        shares = [own]
+        watch.ruled_after = context.passes.latest
+        if is_joined or not watch.ruled:
+            watch.is_exposed = is_joined  # The loop has had a turn since the other optimizer's step.
+            return
+        shares = [Share(watch.core, self._marks.needing_rules(parameters, watch), scale)]
         for other in self._joined_with(watch):
-            other.joined_for = self._context.passes.latest
+            other.joined_for = context.passes.latest
             fresh = self._marks.needing_rules(parameters_of(other.core), other)
             shares.append(Share(other.core, fresh, self._scale_ahead_of_step(other)))
+        self._change_gradients(watch, shares)
+        if others_follow or shares[1:]:
+            exposed = [*watch.ruled, *(weight for share in shares[1:] for weight in share.parameters)]
+            self._marks.note(exposed)
+            self._rewrites.before_others(exposed)
+
+    def _change_gradients(self, watch: OptimizerWatch, shares: list[Share]) -> None:
         if watch.measured is None:
             with self._measuring(watch), self._monitor.recording() as watch.measured:
                 self._rules.change_gradients(shares)
@@ -192,8 +198,8 @@ class Stepper:
 
     def _finalise(self, watch: OptimizerWatch, scale: Tensor | None) -> None:
         """Mend what others have done to the gradients since the rules acted, and measure them."""
-        changed = list(itertools.filterfalse(self._marks.is_unchanged, watch.ruled if watch.is_exposed else ()))
-        if changed:
+        if watch.is_exposed and watch.ruled:
+            changed = list(itertools.filterfalse(self._marks.is_unchanged, watch.ruled))
             wrapper = f"the optimizer {type(watch.outer).__name__}" if watch.is_final else None
             self._rewrites.after_others(self._rules, Share(watch.core, watch.ruled, scale), changed, wrapper)
         watch.is_exposed = watch.is_exposed and watch.is_wrapped and not watch.is_final  # The wrapper is still to come.

@@ -16,7 +16,7 @@ from gradsurgery._torch import norms, shards
 
 _MOST_SAMPLED = 16
 _OWN_COPY = (
-    "{optimizer} keeps a copy of the weights ({keys} in its state), which this rule does not reach and which may come "
+    "{optimizer} keeps a copy of the weights ({where}), which this rule does not reach and which may come "
     "back into them. Give these parameters a group with a learning rate of their own instead."
 )
 
@@ -36,6 +36,14 @@ class OwnCopies:
 
     def __init__(self) -> None:
         self._keys: list[str] | None = None
+        self.are_hidden = False  # It steps master weights, which are in no state that we could find.
+        self._has_looked_inside = False
+
+    def note_inner(self, inner: Any, outer: Any) -> None:
+        """`outer` is stepping another optimizer, which shows a copy if that has none of its parameters."""
+        if not self._has_looked_inside:
+            self._has_looked_inside, theirs = True, set(map(id, parameters_of(inner)))
+            self.are_hidden = bool(theirs) and theirs.isdisjoint(map(id, parameters_of(outer)))
 
     def keys(self, optimizer: Any) -> list[str]:
         """Found once, as soon as there is a state: by what lies nearer to the weights than to 0 or the gradient."""
@@ -107,8 +115,10 @@ class Updates:
             _write(live, parameter, revised)
             for key, held in self._held(live, parameter, optimizer).items():
                 _write(live, held, in_state.get(key, before).to(held))  # A new copy starts at the weights.
-            if keys and not (rule.holds(live) or rule.leaves_update_alone(live)):
-                live.warn("own copy", _OWN_COPY.format(optimizer=type(optimizer).__name__, keys=listed(keys)))
+            is_hidden = self._own is not None and self._own.are_hidden and parameter.grad is not None
+            if (is_hidden or (keys and not rule.holds(live))) and not rule.leaves_update_alone(live):
+                where = "in an optimizer inside it" if is_hidden else f"{listed(keys)} in its state"
+                live.warn("own copy", _OWN_COPY.format(optimizer=type(optimizer).__name__, where=where))
 
     @torch.no_grad()
     def recover(self) -> None:

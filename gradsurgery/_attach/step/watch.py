@@ -13,6 +13,7 @@ from torch import Tensor
 from gradsurgery._attach.step.hooks import Closure, StepHooks, core_of, running_steps
 from gradsurgery._attach.step.updates import OwnCopies, Updates, is_from_torch
 from gradsurgery._measure.meter import Measurement
+from gradsurgery._torch.backward import NO_BACKWARD
 from gradsurgery._torch.optimizers import has_hook_tables
 
 
@@ -61,6 +62,7 @@ class OptimizerWatch:
         self.is_ruled = self.is_final = self.has_stepped = False  # How far the present gradients have come.
         self.is_exposed = False  # Others have had a turn at them since the rules acted.
         self.joined_for: int | None = None  # The backward for which rules have acted at another optimizer's step.
+        self.ruled_after = self.stepped_after = NO_BACKWARD  # The latest training pass at those times.
         self.ruled: list[Tensor] = []  # The parameters whose gradient a rule acts on.
         self.measured: list[Measurement] | None = None  # Of this step, once rules have acted.
         self.updates: Updates | None = None

@@ -37,6 +37,19 @@ class Plain:
         return self.function(*args, **kwargs)
 
 
+class _OfClass(Plain):
+    """A method of a module's class. The tap hides that from lookup, so a change of the class is followed here."""
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module, name: str) -> None:
+        self.function, self._module, self._name, self._known = function, module, name, getattr(type(module), name)
+
+    def __call__(self, args: Args, kwargs: Kwargs) -> Any:
+        present = getattr(type(self._module), self._name)
+        if present is self._known or not isinstance(present, FunctionType):
+            return self.function(*args, **kwargs)
+        return present(self._module, *args, **kwargs)
+
+
 def chain(wrappers: Sequence[Wrapper], call: Call) -> Call:
     """The first wrapper is the outermost."""
     for wrapper in reversed(wrappers):
@@ -47,8 +60,9 @@ def chain(wrappers: Sequence[Wrapper], call: Call) -> Call:
 class _Gate(threading.local):
     """What this thread is doing at one tap."""
 
-    is_open = False  # The module is being called, and its `forward` has not begun.
-    entrance: object = None  # The one through which the running call of the method came.
+    def __init__(self) -> None:
+        self.is_open = False  # The module is being called, and its `forward` has not begun.
+        self.entrance: object = None  # The one through which the running call of the method came.
 
 
 class Tap:
@@ -96,7 +110,11 @@ class Tap:
 
     def _add_entrance(self) -> Patch:
         original = getattr(self.module, self.name)
-        plain = Plain(as_compilable(original) if self.is_root else original)  # The compiler cannot see it behind a tap.
+        function = as_compilable(original) if self.is_root else original  # The compiler cannot see it behind a tap.
+        is_of_class = self.name not in vars(self.module) and isinstance(
+            getattr(type(self.module), self.name, None), FunctionType
+        )
+        plain = _OfClass(function, self.module, self.name) if is_of_class else Plain(function)
         once = [functools.partial(self._once, plain)] if self._direct else []
         ways = plain, chain([*once, *self._called], plain), chain([*once, *self._direct], plain)
         return patch(self.module, self.name, stand_in(self.module, original, functools.partial(self._enter, *ways)))
