@@ -72,25 +72,10 @@ class Derived:
         self._notes = {"x": first}
 
 
-def data(**fields):
-    return pytest.importorskip("torch_geometric.data").Data(**fields)
-
-
-def batch(**fields):
-    made = pytest.importorskip("torch_geometric.data").Batch.from_data_list([data(x=torch.ones(2))])
-    return made.update(fields)
-
-
-def tensorclass(**fields):
-    @pytest.importorskip("tensordict").tensorclass
-    class Fields:
-        x: torch.Tensor
-        y: torch.Tensor
-
-    return Fields(**fields, batch_size=[2])
-
-
-HOLDERS = pytest.mark.parametrize("make", [Forwarding, Slots, Nested, data, batch, tensorclass])
+@pytest.fixture(params=[Forwarding, Slots, Nested])
+def make(request):
+    """tests/stacks runs the tests that take this on other libraries' objects."""
+    return request.param
 
 
 def leaves(count=2):
@@ -105,7 +90,6 @@ def scaling(module, **keys):
     return attach(module, one_rule(kind="scale", factor=5, **keys))
 
 
-@HOLDERS
 @pytest.mark.parametrize(
     ("pick", "expected"), [(None, [6, 10]), ("graph", [6, 10]), ("graph.x", [6, 2]), ("*.y", [2, 10])]
 )
@@ -118,7 +102,6 @@ def test_an_input_rule_acts_and_the_caller_keeps_its_own(make, pick, expected):
     assert grads(x, y) == expected
 
 
-@HOLDERS
 @pytest.mark.parametrize(("pick", "expected"), [(None, [6, 5]), ("x", [6, 1])])
 def test_an_output_rule_acts_on_the_returned_object_only(make, pick, expected):
     module, (x, y) = Calling(lambda graph: graph), leaves()
@@ -131,7 +114,6 @@ def test_an_output_rule_acts_on_the_returned_object_only(make, pick, expected):
     assert grads(x, y) == expected
 
 
-@HOLDERS
 @pytest.mark.parametrize("side", ["input", "output"])
 def test_what_the_module_writes_reaches_the_caller(make, side):
     def write(graph):
@@ -147,7 +129,6 @@ def test_what_the_module_writes_reaches_the_caller(make, side):
     assert side == "output" or graph.x is x
 
 
-@HOLDERS
 def test_two_rules_that_name_one_tensor_differently_both_act_and_its_twin_is_apart(make):
     module, (x,) = Calling(lambda graph: graph.x + graph.y), leaves(1)
     every = {"kind": "scale", "input": ".", "factor": 2}
@@ -156,7 +137,6 @@ def test_two_rules_that_name_one_tensor_differently_both_act_and_its_twin_is_apa
     assert grads(x) == [12]
 
 
-@pytest.mark.parametrize("make", [Forwarding, Slots, Nested, data])
 def test_values_change_only_on_request_and_the_suggested_pick_works(make):
     module, (x,) = Calling(lambda graph: graph.x * 1), leaves(1)
     graph = make(x=x, y=torch.ones(2))
@@ -166,41 +146,6 @@ def test_values_change_only_on_request_and_the_suggested_pick_works(make):
         module, input=".", forward_factor=3, pick=str(caught[0].message).split("leaves out '")[1].split("'")[0]
     ):
         assert module(graph)[0] == 3
-
-
-def test_a_heterogeneous_graph():
-    graph, (x, y, weight) = pytest.importorskip("torch_geometric.data").HeteroData(), leaves(3)
-    graph["paper"].x, graph["author"].x, graph["author", "of", "paper"].weight = x, y, weight
-    module = Calling(lambda graph: sum(graph.x_dict.values()) + graph["of"].weight + graph.num_nodes)
-    for pick, expected in [
-        (None, [5, 5, 5]),
-        ("graph.paper.x", [5, 1, 1]),
-        ("graph.x_dict", [5, 5, 1]),
-        ("graph.author__of__paper.weight", [1, 1, 5]),
-    ]:
-        with scaling(module, input=".", pick=pick):
-            assert [grad[0] for grad in torch.autograd.grad(module(graph).sum(), [x, y, weight])] == expected
-
-
-@pytest.mark.parametrize("form", ["locked", "open", "lazy"])
-def test_a_tensordict(form):
-    tensordict, (x, y) = pytest.importorskip("tensordict"), leaves()
-    fields = tensordict.TensorDict({"x": x, "inner": {"y": y}, "notes": {}}, [2])
-    if form == "lazy":
-        fields = tensordict.lazy_stack(list(fields.unbind(0)))
-
-    def run(fields):
-        if form == "open":
-            fields["notes", "z"] = fields["x"] * 1
-        return (fields * 2)["x"] + fields["inner", "y"]
-
-    if form == "locked":
-        fields.lock_() * 2
-    module = Calling(run)
-    with scaling(module, input="."):
-        (module(fields) + fields["x"]).sum().backward()
-    assert grads(x, y) == [11, 5]
-    assert form != "open" or "z" in fields["notes"]
 
 
 def test_picks_that_cannot_be_followed_say_what_is_there():
