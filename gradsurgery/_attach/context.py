@@ -48,7 +48,7 @@ class Context:
     def __init__(self, index: ModelIndex, host: HostInfo, owner: object) -> None:
         self.index, self.host = index, host
         self.clock, self.passes = Clock(), Passes(index, has_clock=host.has_clock)
-        self.states = RuleStates(self.passes)
+        self.states = RuleStates(self.passes, self.clock)
         self.owner = owner  # The taps keep the engine alive through this, also where the user keeps no handle.
         self.batch: Any = None
         self.aliases = AliasWatch()

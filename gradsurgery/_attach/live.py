@@ -148,7 +148,8 @@ class LiveRule(Generic[R]):
         return self.context.states.in_use(self.name).setdefault(site, {})
 
     def seed(self, site: str, seed: int, *, per_rank: bool) -> int:
-        stream = site, self.context.passes.is_side_pass()  # A side pass does not shift the training pass's draws.
+        is_aside = self.context.passes.is_side_pass() or not self.context.clock.is_in_batch
+        stream = site, is_aside  # Other passes do not shift the draws of those that train.
         step, calls = self._draws.get(stream, (self.step, 0))
         call = calls if step == self.step else 0
         self._draws[stream] = self.step, call + 1

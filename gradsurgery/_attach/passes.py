@@ -3,6 +3,7 @@
 The others are called side passes here. They count for logs and state only in a step that has no training pass.
 """
 
+import weakref
 from collections.abc import Callable, Iterable
 
 from torch import Tensor
@@ -72,12 +73,17 @@ class Passes:
 
 
 def on_accumulation(parameters: Iterable[Tensor], hook: Callable[[Tensor], None]) -> list[RemovableHandle]:
-    """Have `hook` called when a parameter has got its gradient, also one that is frozen now and thaws later."""
-    handles = []
+    """Have the method `hook` called when a parameter has got its gradient, also one that thaws only later."""
+    handles, method = [], weakref.WeakMethod(hook)
+
+    def call(parameter: Tensor) -> None:  # Weakly, since the garbage collector cannot see through a tensor's hooks.
+        if (alive := method()) is not None:
+            alive(parameter)
+
     for parameter in parameters:
         if not is_lazy(parameter) and is_floating(parameter) and parameter.is_leaf and not parameter.is_inference():
             with outside_transforms():
                 is_trained, parameter.requires_grad = parameter.requires_grad, True
-                handles.append(parameter.register_post_accumulate_grad_hook(hook))
+                handles.append(parameter.register_post_accumulate_grad_hook(call))
                 parameter.requires_grad = is_trained
     return handles

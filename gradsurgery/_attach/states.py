@@ -4,6 +4,7 @@ import copy
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from gradsurgery._attach.clock import Clock
 from gradsurgery._attach.passes import Passes
 
 SiteStates = dict[str, dict[str, Any]]  # A rule's state at each of its sites.
@@ -13,16 +14,23 @@ Snapshot = dict[str, SiteStates]  # By the name of the rule.
 class RuleStates:
     """The one owner of all rules' state. Others take snapshots, and put them back.
 
-    Side passes work on a copy, which becomes the state only if the step has no training pass.
+    Side passes work on a copy, which becomes the state only if the step has no training pass. Passes between
+    batches, as in validation, work on one that is thrown away.
     """
 
-    def __init__(self, passes: Passes) -> None:
-        self._passes = passes
+    def __init__(self, passes: Passes, clock: Clock) -> None:
+        self._passes, self._clock = passes, clock
         self._states: Snapshot = {}
         self._aside: Snapshot = {}
+        self._between_batches: Snapshot = {}
 
     def in_use(self, rule: str) -> SiteStates:
         """The states that the rule works on in the running pass."""
+        if not self._clock.is_in_batch:
+            if rule not in self._between_batches:
+                self._between_batches |= self.snapshot([rule])
+            return self._between_batches[rule]
+        self._between_batches.clear()
         if not self._passes.is_side_pass():
             self._aside.pop(rule, None)
             return self._states.setdefault(rule, {})

@@ -127,7 +127,10 @@ class Rule(Place):
 
     def defaults(self) -> dict[str, Any]:
         """For keys that stay empty when they are left out, the values that mean the same as this rule has."""
-        return {"passes": self.passes or "all"}
+        spelt = {"passes": self.passes or "all", "from_step": self.from_step if self.window(100)[0] else 0}
+        return spelt | (
+            {} if self.part is None else {"slice": self.part.model_copy(update={"start": self.part.start or 0})}
+        )
 
     def effect(self) -> str:
         """What the rule does at its sites, in words."""

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,6 +76,9 @@ class Scale(GradientRule):
     @property
     def is_plain_factor(self) -> bool:
         return not self.changes_values and self.slice is None
+
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"forward_factor": self.forward_factor if self.changes_values else 1.0}
 
     def effect(self) -> str:
         gradient = f"multiplies the gradient by {self.factor:g}"

@@ -154,7 +154,9 @@ class Transform(CallingRule, GradientRule):
         if self.keeps_state and run.has_loss_scaler:
             grad = grad.nan_to_num(0, 0, 0)  # No state may see an overflow. The engine puts it back for the scaler.
         context = TransformContext(site, run, of_parameter=False)
-        if is_jagged(grad) and self.callee.name in ("noise", "grokfast"):
+        if grad.layout is not torch.strided and self.callee.name in ("noise", "grokfast"):
+            if not is_jagged(grad):
+                raise Problem(f"{self.callee} would make this sparse gradient dense. Put it where the tensor is dense.")
             return like_jagged(self._applied(grad.values(), context), grad)
         return self._applied(grad, context)
 

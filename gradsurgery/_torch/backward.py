@@ -9,6 +9,8 @@ from types import FrameType
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
+from torch._functorch import eager_transforms
 
 from gradsurgery._torch.nodes import Node
 
@@ -38,18 +40,35 @@ def is_training_backward() -> bool:
 
     `.backward()` does. So does `autograd.grad` where a Function gets its own gradient that way, as tiled and reversible
     layers do: in its backward or ahead of it in its forward, and with no graph of its own.
+    Ask from a node or its hooks. A tensor's hook also runs where the pass ends, and there torch calls any pass valid.
     """
     if torch.autograd._is_checkpoint_valid():  # This pass and all around it are `.backward()` without `inputs`.
         return True
     frames = _running_backwards()
-    if not frames:
+    return all(map(_is_own_gradient, frames, [*frames[1:], None]))
+
+
+def _is_own_gradient(frame: FrameType, outer: FrameType | None) -> bool:
+    """Whether the pass of this frame is a `.backward()`, or serves a Function. `outer` is the pass around it."""
+    if frame.f_locals["kwargs"].get("accumulate_grad"):
         return True
-    innermost, outermost = (frame.f_locals for frame in (frames[0], frames[-1]))
-    is_for_a_value = not innermost["kwargs"].get("accumulate_grad") and innermost["args"][2] > outermost["args"][2]
-    if outermost["kwargs"].get("accumulate_grad"):
-        return not is_for_a_value  # The third argument is `create_graph`.
-    in_function = any(frame.f_code is _APPLY for frame, _ in walk_stack(frames[-1]))
-    return in_function and not outermost["args"][2]
+    wants_graph = _creates_graph(frame) and not (outer is not None and _creates_graph(outer))
+    for caller, _ in walk_stack(frame):
+        if caller.f_globals is vars(torch.utils.checkpoint):  # That only runs the model's own code, twice.
+            return False
+        wants_graph &= caller.f_globals is not vars(eager_transforms)  # `torch.func` makes one in any case.
+        if caller is outer or caller.f_code is _APPLY:
+            return not wants_graph
+    return outer is not None and not wants_graph
+
+
+def _creates_graph(frame: FrameType) -> bool:
+    return bool(frame.f_locals["args"][2])
+
+
+def is_asked_for(tensor_id: int) -> bool:
+    """Whether the tensor with this id is among the `inputs` of the running backward."""
+    return any(id(wanted) == tensor_id for frame in _running_backwards()[:1] for wanted in frame.f_locals["args"][3])
 
 
 def roots_of_running_backward() -> list[Any]:

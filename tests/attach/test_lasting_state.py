@@ -1,6 +1,8 @@
 """State must not outlive its step, its thread or its model."""
 
+import gc
 import threading
+import weakref
 
 import pytest
 import torch
@@ -66,7 +68,7 @@ def test_a_function_that_deals_with_a_bad_gradient_keeps_its_state():
 @pytest.mark.parametrize(
     "spelt",
     [
-        {"rules": {"r": {"enabled": True, "from_step": 0, "exclude": []}}},
+        {"rules": {"r": {"enabled": True, "from_step": "0%", "exclude": []}}},
         {"rules": {"r": {"args": {"alpha": 0.98}}}},
         {"rules": {"r": {}}, "log": {"peaks": False}},
     ],
@@ -106,3 +108,14 @@ def test_a_combine_that_gained_a_head_starts_afresh_on_resume(name):
     with pytest.warns(SurgeryWarning, match="rule 'r'.*its state starts afresh"):
         found = resumed("first.ckpt")
     assert_identical(found, resumed("stateless.ckpt"))
+
+
+def test_a_model_whose_rules_were_never_removed_is_freed():
+    model = Net()
+    optimizer = model.configure_optimizers()
+    attach(model, one_rule(kind="scale", output="act", factor=2, passes="all"), optimizer=optimizer)
+    torch.autograd.grad(model(torch.ones(6)).sum(), model.encoder.bias)
+    gone = weakref.ref(model.head.weight)
+    del model, optimizer
+    gc.collect(), gc.collect()
+    assert gone() is None

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from gradsurgery import GradSurgery, RuleError, SurgeryWarning, attach, explain
 from tests.support import by_hand
 from tests.support.checks import assert_identical, assert_same, differ, gradients, one_rule, traces
-from tests.support.fits import Net, dataset, fit, weights
+from tests.support.fits import Net, batches, dataset, fit, weights
 from tests.support.loops import LOGGED, loss_on, train
 from tests.support.zoo import Calling
 
@@ -260,3 +260,63 @@ def test_other_kinds_need_passes_backward_there():
         TRANSFORMS["vmap of grad"](model)
     with attach(model, one_rule(passes="backward", **keys) | LOGGED, optimizer=model.configure_optimizers()):
         assert_same(TRANSFORMS["vmap of grad"](model), TRANSFORMS["vmap of grad"](Net()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_inner_pass_in_a_checkpoint_is_no_training_pass_although_it_makes_no_graph(reentrant):
+    def block(x):
+        with torch.enable_grad():
+            (slope,) = torch.autograd.grad(model(probe := x.detach().requires_grad_()), probe)
+        return x * slope + 0 * model(x)
+
+    x = torch.zeros(1, requires_grad=True)
+    with attach(model := nn.Tanh(), one_rule(kind="scale", input=".", factor=0.1, passes="backward")):
+        checkpoint(block, x, use_reentrant=reentrant).backward()
+    assert x.grad == 1
+
+
+def test_a_function_whose_backward_uses_torch_func_is_part_of_the_training_pass():
+    class Own(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(torch.enable_grad()(lambda ctx, grad: func.vjp(model, torch.zeros(1))[1](grad)[0]))
+
+    x = torch.zeros(1, requires_grad=True)
+    with attach(model := nn.Tanh(), one_rule(kind="scale", input=".", factor=0.5, passes="backward")):
+        Own.apply(x).backward()
+    assert x.grad == 0.5
+
+
+@pytest.mark.parametrize("name", ["grokfast", "noise"])
+def test_gradients_in_validation_and_the_sanity_check_leave_the_state_alone(name):
+    class Validated(Net):
+        @torch.enable_grad()
+        def validation_step(self, batch, index):
+            torch.autograd.grad(self(batch[0]).sum(), self.encoder.bias)
+            self(x := batch[0].clone().requires_grad_()).sum().backward(inputs=[x])
+
+        def val_dataloader(self):
+            return batches(8)
+
+    rules = one_rule(kind="transform", output="act", with_=name, args={"std": 0.01} if name == "noise" else {})
+    fit(validated := Validated(), GradSurgery(rules), max_epochs=2)
+    fit(plain := Net(), GradSurgery(rules), max_epochs=2)
+    assert_identical(weights(validated), weights(plain))
+
+
+def test_what_combine_cannot_follow_is_refused():
+    model = nn.ModuleDict({"trunk": nn.Identity(), "a": Calling(lambda h: 2 * h), "b": Calling(lambda h: 4 * h)})
+    x, rules = (
+        torch.ones(1, requires_grad=True),
+        one_rule(kind="combine", output="trunk", heads=["a", "b"], with_="mean", passes="backward"),
+    )
+
+    def both(x):
+        return (model.a(h := model.trunk(x)) + model.b(h)).sum()
+
+    with attach(model, rules):
+        both(x).backward()
+        assert func.grad(both)(x) == 6
+        with pytest.raises(RuleError, match="cannot act on what was computed under"):
+            func.vmap(both)(x).backward()
+        with pytest.raises(RuleError, match="would miss what the heads send"):
+            torch.autograd.grad(model.a(h := model.trunk(x)) + h, h)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradsurgery import attach
+from gradsurgery import RuleError, SurgeryWarning, attach
 from tests.support.checks import assert_identical, assert_same, differ, one_rule
 from tests.support.zoo import Calling
 
@@ -74,3 +74,35 @@ def test_a_critic_that_also_sees_real_and_detached_data_and_at_first_nothing_els
             (model.critic(fake.detach()) - model.critic(real * 1)).backward()
             (model.judge(fake) + (model.critic(fake) - model.critic(real) if is_warm else 0)).backward()
             assert (x.grad, real.grad) == (expected, -4 if is_warm else -2)
+
+
+def test_a_critic_that_also_sees_a_mix_of_the_shared_tensor():
+    model = nn.ModuleDict(
+        {"maker": nn.Identity(), "critic": Calling(lambda h: 2 * h), "judge": Calling(lambda h: 4 * h)}
+    )
+    x = torch.ones(1, requires_grad=True)
+    with attach(model, one_rule(kind="combine", output="maker", heads=["critic", "judge"], with_="mean")):
+        fake = model.maker(x)
+        (model.critic((fake + 1) / 2) + model.critic(fake) + model.judge(fake)).backward()
+    assert x.grad == 1 + 3
+
+
+def test_a_pass_that_asks_for_a_logged_output_which_is_also_an_input():
+    model, x = nn.ModuleDict({"same": nn.Identity()}), nn.Parameter(torch.ones(1))
+
+    def slope(other_user):
+        y = model.same(h := x * 1)
+        return torch.autograd.grad(2 * y + other_user(h), y)[0]
+
+    with attach(model, {"log": {"every_n_steps": 1, "activations": "same"}}, optimizer=torch.optim.SGD([x])):
+        assert slope(lambda h: 0) == 2
+        with pytest.warns(SurgeryWarning, match="'same' returns its input"):
+            slope(lambda h: h)
+        assert slope(lambda h: h) == 3
+
+
+@pytest.mark.parametrize("keys", [RULES["noise"], RULES["value"]], ids=["noise", "value"])
+def test_what_cannot_act_on_a_sparse_activation_says_so(keys):
+    model, x = nn.Sequential(Calling(lambda x: x * 2)), torch.eye(2).to_sparse_csr().requires_grad_()
+    with pytest.raises(RuleError, match="sparse gradient"), attach(model, one_rule(**keys)):
+        model(x).backward(x.detach())

@@ -67,7 +67,7 @@ def passing(**more):
 
 
 def times(factor):
-    return passing(r={"kind": "scale", "input": "mix", "factor": factor})
+    return passing(r={"kind": "scale", "input": "mix", "factor": factor, "passes": "all"})
 
 
 CUTTING = passing(cut={"kind": "transfer", "module": "mix"})

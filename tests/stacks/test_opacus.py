@@ -5,7 +5,7 @@ import torch
 from opacus import PrivacyEngine
 from opacus.utils.batch_memory_manager import BatchMemoryManager
 
-from gradsurgery import attach
+from gradsurgery import RuleError, attach
 from tests.stacks import kit
 from tests.stacks.kit import EVERY_CASE, compare, compare_fit, mse, sgd
 from tests.support.fits import Net, batches
@@ -70,31 +70,28 @@ class Private(Net):
         self.trainer.optimizers[0].signal_skip_step((index + 1) * self.physical % 8 != 0)
 
 
-@EVERY_CASE
-@pytest.mark.parametrize("physical", [8, 4], ids=["whole", "virtual"])
-def test_under_lightning(case, physical, request):
-    if (case, physical) == ("freeze_later", 4):
-        request.applymarker(pytest.mark.xfail(strict=True, reason="Under Lightning `from_step` counts virtual steps"))
+# Lightning counts virtual steps too, so there `from_step` is not the loop's.
+@pytest.mark.parametrize(
+    ("case", "physical"), [(case, size) for case in kit.RULES for size in (8, 4) if (case, size) != ("freeze_later", 4)]
+)
+def test_under_lightning(case, physical):
     compare_fit(Private(physical), loop_with(physical=physical), case, data=batches(batch_size=physical))
 
 
-@pytest.mark.xfail(strict=True, reason="The wrapper's `_module` is part of each name")
-def test_rules_attached_to_the_wrapper_keep_the_models_names():
+def test_rules_attached_to_the_wrapper_are_told_its_names():
     model = Net()
     wrapped, optimizer, _ = private(model, sgd(model.parameters()))
-    with attach(wrapped, kit.config("freeze"), optimizer=optimizer):
-        mse(wrapped, next(iter(batches()))).backward()
-        optimizer.step()
-    assert torch.equal(model.encoder.weight, Net().encoder.weight)
+    with pytest.raises(RuleError, match=r"_module\.encoder"):
+        attach(wrapped, kit.config("freeze"), optimizer=optimizer)
 
 
-@pytest.mark.xfail(strict=True, reason="Opacus's hook sees the gradient before the rule, so the layer's own is unruled")
 @ORDERS
-def test_a_rule_on_the_output_of_a_layer_with_parameters(attached, monkeypatch):
+def test_a_rule_on_the_output_of_a_layer_with_parameters_is_refused(attached, monkeypatch):
     """Opacus makes a layer's gradient from what its backward hook sees."""
     monkeypatch.setitem(kit.RULES, "layer", {"kind": "scale", "output": "encoder", "factor": 0.25})
     monkeypatch.setitem(kit.ON_ACTIVATIONS, "layer", ("act", lambda grad: grad * 0.25))
-    compare(loop_with(attached), "layer")
+    with pytest.raises(RuleError, match=r"per-sample gradients.*`input` of the next module"):
+        compare(loop_with(attached), "layer")
 
 
 @ORDERS

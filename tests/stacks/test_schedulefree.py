@@ -7,11 +7,8 @@ from tests.stacks.kit import RULES, STEPS, ByHand, Ruled, compare, compare_fit, 
 from tests.support.checks import assert_identical, assert_same
 from tests.support.fits import Net, weights
 
-AROUND = pytest.mark.xfail(
-    strict=True, reason="ScheduleFreeWrapper swaps its copy into the parameters before the step of the optimizer inside"
-)
 CASES = [case for case in RULES if case != "scale_update"]
-FORMS = pytest.mark.parametrize("form", ["adamw", pytest.param("wrapper", marks=AROUND)])
+FORMS = pytest.mark.parametrize("form", ["adamw", "wrapper"])
 
 
 def made(form, groups):
@@ -57,11 +54,8 @@ def loop_with(form, evaluates=True):
     return loop
 
 
-@pytest.mark.parametrize(
-    ("form", "case"),
-    [("adamw", case) for case in CASES]
-    + [pytest.param("wrapper", case, marks=[AROUND] if "freeze" in case else []) for case in CASES],
-)
+@FORMS
+@pytest.mark.parametrize("case", CASES)
 def test_training_and_the_weights_for_evaluation(form, case):
     ruled, hand = compare(loop_with(form), case, HoldingBoth)
     (assert_identical if case == "logging" else assert_same)(ruled.result, hand.result)

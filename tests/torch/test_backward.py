@@ -8,6 +8,7 @@ from gradsurgery._torch.backward import (
     after_this_backward,
     backward_id,
     backward_keeps_graph,
+    is_asked_for,
     is_training_backward,
     is_whole_backward,
     roots_of_running_backward,
@@ -80,3 +81,13 @@ def test_a_training_pass_is_told_from_a_pass_for_a_value():
     y = Tiled.apply(x)
     y.backward(retain_graph=True), torch.autograd.grad(y, x)
     assert seen[3:] == [True, False, True, False, False, False]
+
+
+def test_the_inputs_that_a_pass_asks_for():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda grad: seen.append(is_asked_for(id(y))))
+    for wanted in (x, y):
+        torch.autograd.grad(y * 1, wanted, retain_graph=True)
+    y.backward()
+    assert seen == [False, True, False]

@@ -26,8 +26,8 @@ from gradsurgery._torch.versions import version
 
 _MODERATE = 1e6  # Up to this factor, and with the range of float32, one norm tells the other.
 _NOT_LINEAR = (
-    "under `torch.func`, `vmap` or batched gradients only `scale` and `transfer` can act. Add `passes: backward` to "
-    "leave such a pass alone, or compute it without the transform."
+    "under `torch.func`, `vmap` or batched gradients only `scale` and `transfer` can act. Compute that without the "
+    "transform. Add `passes: backward` instead if no `.backward()` goes through it."
 )
 
 

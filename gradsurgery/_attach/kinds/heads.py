@@ -15,21 +15,27 @@ from gradsurgery._attach.taps.passing import Passed, Swap, call_with, output_wit
 from gradsurgery._attach.taps.picking import picked_inputs, picked_outputs
 from gradsurgery._attach.taps.tap import Call
 from gradsurgery._attach.taps.wiring import Stage, Wiring
-from gradsurgery._autograd.cut import Fan, share_attributes
+from gradsurgery._autograd.cut import Fan, cut, share_attributes
 from gradsurgery._autograd.graph import history, nodes_behind
 from gradsurgery._calls.arguments import Args, Kwargs
 from gradsurgery._errors import Problem, RuleError
 from gradsurgery._measure.gauges import unscaled
 from gradsurgery._rules.combine import Combine
 from gradsurgery._torch import norms
-from gradsurgery._torch.backward import NO_BACKWARD, backward_id
+from gradsurgery._torch.backward import NO_BACKWARD, backward_id, is_asked_for
 from gradsurgery._torch.checkpoints import is_checkpoint_hook
 from gradsurgery._torch.compiler import never_compiled
 from gradsurgery._torch.modes import under_torch_func
 from gradsurgery._torch.nodes import sequence_number
 from gradsurgery._torch.saved_hooks import innermost_hooks
 from gradsurgery._torch.tensors import is_jagged, like_jagged, widened
+from gradsurgery._torch.transforms import is_batched_gradient
 from gradsurgery._torch.versions import version
+
+_TRANSFORMED = (
+    "it cannot act on what was computed under `torch.func`, `vmap` or batched gradients. Compute that without the "
+    "transform, or add `passes: backward` if no `.backward()` goes through it."
+)
 
 
 def on_calls(live: LiveRule[Combine], wiring: Wiring) -> None:
@@ -58,6 +64,8 @@ class Heads:
         self._merge = live.rule.merger(self._names)
         self._shared: dict[int, _Shared] = {}
         self._latest_fans: dict[AnySite, int] = {}  # The sequence number of each site's latest node.
+        self._received: dict[AnySite, int] = {}  # For each head, the latest node whose tensor it got,
+        self._derived: dict[AnySite, int] = {}  # and the latest from whose tensor its input was only made.
         self._strays: dict[AnySite, int] = {}  # Heads that only ever saw other data, and the count of passes then.
 
     def trunk_wrapper(self, site: AnySite, call: Call, args: Args, kwargs: Kwargs) -> Any:
@@ -73,10 +81,9 @@ class Heads:
         if torch.is_inference_mode_enabled():
             return output
         if under_torch_func() and torch.is_grad_enabled():
-            if site.rule.passes == "backward":
-                return output
-            raise site.error(
-                "it cannot act under `torch.func` or `vmap`. Add `passes: backward` to leave that call alone."
+            refuse = functools.partial(_refuse_unless_skipped, site)
+            return output_with(
+                output, [(path, cut(old, None, refuse)) for path, old in picked_outputs(site, output)], passed
             )
         made: dict[int, Tensor] = {}
         changes = []
@@ -92,6 +99,7 @@ class Heads:
                 for alias in (new, *branches):
                     share_attributes(old, alias)
                     self._context.aliases.link(old, alias, site.label)
+                new.register_hook(functools.partial(_refuse_if_asked_for, site, id(new)))
                 self._remember(new, tuple(branches))
                 made[id(old)] = new
             changes.append((path, made[id(old)]))
@@ -115,8 +123,14 @@ class Heads:
             if shared is not None and shared.version == version(tensor)
         ]
         site.reach(Progress.READY if swaps else Progress.CALLED)
-        if not swaps and self._comes_from_trunk([tensor for _, tensor, _ in found]):
-            raise self._missed(site)
+        latest = max(self._latest_fans.values(), default=0)
+        if swaps:
+            self._received[site] = latest
+        elif self._received.get(site) != latest and self._comes_from_trunk([tensor for _, tensor, _ in found]):
+            was_edited = any(shared is not None for _, _, shared in found)
+            if was_edited or backward_id() != NO_BACKWARD:
+                raise self._missed(site)
+            self._derived[site] = latest  # It may yet get the tensor itself, and then this call is one more user.
         if site.progress is Progress.CALLED and backward_id() == NO_BACKWARD:
             self._context.passes.see_every_training_pass()
             self._strays[site] = self._context.passes.count
@@ -142,6 +156,9 @@ class Heads:
         self, site: AnySite, name: str, met: set[int], rest: Tensor | None, *heads: Tensor | None
     ) -> Tensor | None:
         """The shared tensor's gradient. `rest` comes from its other users; `met` holds the heads of earlier passes."""
+        for head, fan in self._derived.items():
+            if self._received.get(head, -1) < fan:
+                raise self._missed(head)
         self._context.aliases.check()
         present = {position: grad for position, grad in enumerate(heads) if grad is not None}
         if not present or site.skips_this_pass:
@@ -159,6 +176,8 @@ class Heads:
             )
         met.update(present)
         like = next(iter(present.values()))
+        if is_batched_gradient(like):
+            raise site.error(_TRANSFORMED)
         with torch.autocast(like.device.type, enabled=False):
             merged = (
                 self._merged(site, name, like, heads, rest) if self._merge or self._context.clock.measuring else None
@@ -206,6 +225,20 @@ class Heads:
         for (row, head), (column, other) in itertools.combinations(enumerate(self._names), 2):
             parts = [products[row, column], products[row, row], products[column, column]]
             self._live.report(f"cosine/{head}/{other}", torch.stack(parts))
+
+
+def _refuse_unless_skipped(site: AnySite, grad: Tensor) -> Tensor:
+    if not site.skips_this_pass:
+        raise site.error(_TRANSFORMED)
+    return grad
+
+
+def _refuse_if_asked_for(site: AnySite, shared: int, grad: Tensor) -> None:
+    if is_asked_for(shared):
+        raise site.error(
+            "`autograd.grad` was asked for this tensor, and would miss what the heads send to it. "
+            "Ask for the gradient at the module's input or parameters."
+        )
 
 
 def _summed(rest: Tensor | None, heads: dict[int, Tensor]) -> Tensor | None:

@@ -22,9 +22,8 @@ class Optimizers:
     def __init__(self, listener: Listener, is_ruled: Callable[[set[int]], bool]) -> None:
         """`is_ruled` says whether a rule acts on any of the parameters with these ids."""
         self._listener, self._is_ruled = listener, is_ruled
-        self._watches: weakref.WeakKeyDictionary[Any, OptimizerWatch] = (
-            weakref.WeakKeyDictionary()
-        )  # By core and wrapper.
+        # By core and by wrapper.
+        self._watches: weakref.WeakKeyDictionary[Any, OptimizerWatch] = weakref.WeakKeyDictionary()
         self._given: list[Any] = []
         self.are_several = False
         self.on_stranger: list[Callable[[Any], None]] = []  # Told of each step of an optimizer that is not watched.

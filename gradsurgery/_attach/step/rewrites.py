@@ -4,10 +4,8 @@ Hooks that run after ours may clip, mask or drop it, which takes nothing from wh
 replace it, limits can simply act again. Any other rule would act twice on one part, so then there is a warning.
 """
 
-import itertools
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from gradsurgery._attach.context import Context
@@ -31,7 +29,7 @@ class Rewrites:
         self._context = context
         self._looks, self._is_suspicious = 0, False
         self._writes_unseen = False  # Someone writes through `.data`, which moves no version.
-        self._norms: dict[int, Tensor] = {}
+        self._norms: dict[int, float] = {}
 
     def before_others(self, parameters: Sequence[Tensor]) -> None:
         self._norms = {}
@@ -40,11 +38,9 @@ class Rewrites:
             self._norms = _norms_of(parameters)
 
     def after_others(self, rules: ParameterRules, share: Share, changed: list[Tensor], wrapper: str | None) -> None:
-        """`changed` have a new version or identity. `wrapper` names the optimizer's wrapper, if it was that one's turn."""
+        """`changed` have a new version or identity. `wrapper` names the optimizer's wrapper, if it had the turn."""
         now = _norms_of(share.parameters) if self._norms and wrapper is None else {}
-        before = [self._norms.get(key, torch.zeros_like(size)) for key, size in now.items()]
-        has_grown = (torch.stack(list(now.values())) > 1.001 * torch.stack(before)).tolist() if now else []
-        grown = set(itertools.compress(now, has_grown))
+        grown = {key for key, size in now.items() if size > 1.001 * self._norms.get(key, 0)}
         self._writes_unseen |= bool(grown) and not changed
         if not (changed or self._writes_unseen):
             return
@@ -58,9 +54,9 @@ class Rewrites:
                 live.warn("rewritten", _REWRITTEN.format(names=listed(names), culprit=wrapper or _HOOK))
 
 
-def _norms_of(parameters: Sequence[Tensor]) -> dict[int, Tensor]:
+def _norms_of(parameters: Sequence[Tensor]) -> dict[int, float]:
     present = [id(weight) for weight in parameters if weight.grad is not None]
-    return dict(zip(present, norms.norms(gradients_of(parameters)).unbind(), strict=True)) if present else {}
+    return dict(zip(present, norms.norms(gradients_of(parameters)).tolist(), strict=True)) if present else {}
 
 
 def _are_idempotent(rules: ParameterRules) -> bool:

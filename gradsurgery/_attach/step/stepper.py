@@ -108,9 +108,11 @@ class Stepper:
         watch.is_running, watch.has_stepped = True, False
         watch.updates = watch.wrapper_updates = None
         self.before_step(watch)
-        if watch.is_wrapped and not watch.is_thinly_wrapped:
+        if watch.is_wrapped and not watch.is_only_passed_on:
             holding = [live for live in self._rules.on_updates if live.rule.holds(live)]
-            watch.wrapper_updates = Updates(holding, watch.outer) if holding else None
+            watch.wrapper_updates = (
+                Updates(holding, watch.outer, watch.wrapper_copies, is_core=False) if holding else None
+            )
 
     def repeat(self, closure: Closure) -> Any:
         with self._context.as_repeat(self._stateful):
@@ -130,7 +132,7 @@ class Stepper:
     def copy_weights(self, watch: OptimizerWatch) -> None:
         with self._measuring(watch):
             if watch.updates is None and self._rules.on_updates:
-                watch.updates = Updates(self._rules.on_updates, watch.core, watch.own_copies)
+                watch.updates = Updates(self._rules.on_updates, watch.core, watch.own_copies, is_core=True)
             if self._context.clock.measuring:
                 self._monitor.copy_weights(watch, parameters_of(watch.core))
 
@@ -184,7 +186,7 @@ class Stepper:
             shares.append(Share(other.core, fresh, self._scale_ahead_of_step(other)))
         self._change_gradients(watch, shares)
         if others_follow or shares[1:]:
-            exposed = [*watch.ruled, *(weight for share in shares[1:] for weight in share.parameters)]
+            exposed = [*watch.ruled, *(weight for share in shares[1:] for weight in parameters_of(share.optimizer))]
             self._marks.note(exposed)
             self._rewrites.before_others(exposed)
 

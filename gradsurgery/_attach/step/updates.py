@@ -49,12 +49,16 @@ class OwnCopies:
         """Found once, as soon as there is a state: by what lies nearer to the weights than to 0 or the gradient."""
         if self._keys is None and not is_from_torch(optimizer):
             state = getattr(optimizer, "state", {})
-            sample = [weight for weight in parameters_of(optimizer) if state.get(weight)][:_MOST_SAMPLED]
+            sample = [weight for weight in parameters_of(optimizer) if _is_filled(state.get(weight))][:_MOST_SAMPLED]
             if sample:
                 self._keys = [
                     key for key in state[sample[0]] if _tracks(sample, [state[weight].get(key) for weight in sample])
                 ]
         return self._keys or []
+
+
+def _is_filled(state: object) -> bool:
+    return isinstance(state, dict) and bool(state)
 
 
 def _tracks(weights: list[Tensor], held: list[Any]) -> bool:
@@ -84,13 +88,13 @@ class Updates:
     """The copies for one call of one optimizer's `step`."""
 
     @torch.no_grad()
-    def __init__(self, rules: Sequence[LiveRule[UpdateRule]], optimizer: Any, own: OwnCopies | None = None) -> None:
-        """`own` is None for a wrapper: the optimizer inside has its own `Updates`, and does the measuring."""
-        self._own, self._copies = own, list[_Copy]()
+    def __init__(self, rules: Sequence[LiveRule[UpdateRule]], optimizer: Any, own: OwnCopies, *, is_core: bool) -> None:
+        """A wrapper's core has `Updates` of its own, and those do the measuring."""
+        self._own, self._is_core, self._copies = own, is_core, list[_Copy]()
         owned = {id(weight) for weight in parameters_of(optimizer) if not is_lazy(weight)}
         for live in sorted(rules, key=lambda live: live.rule.has_last_word):
             watched = {name: weight for name, weight in chosen_by(live, owned).items() if _may_move(weight, optimizer)}
-            live.stepped.update(watched if own else ())
+            live.stepped.update(watched if is_core else ())
             for name, parameter in (
                 () if live.rule.leaves_update_alone(live) and not live.measuring else watched.items()
             ):
@@ -104,18 +108,18 @@ class Updates:
 
     @torch.no_grad()
     def revise(self, optimizer: Any) -> None:
-        keys = self._own.keys(optimizer) if self._own and self._copies else []
+        keys = self._own.keys(optimizer) if self._copies else []
         for live, parameter, before, in_state in self._copies:
             rule = live.rule
             after = _named(live, parameter)
             revised = rule.revised(before, after, live)
-            if live.measuring and rule.logs_update and self._own:
+            if live.measuring and rule.logs_update and self._is_core:
                 for tag, values in (("before", after), ("after", revised)):  # A mask of -inf has not moved.
                     live.norm(tag).add_shard((values - before).masked_fill_(before.isinf(), 0), parameter)
             _write(live, parameter, revised)
             for key, held in self._held(live, parameter, optimizer).items():
                 _write(live, held, in_state.get(key, before).to(held))  # A new copy starts at the weights.
-            is_hidden = self._own is not None and self._own.are_hidden and parameter.grad is not None
+            is_hidden = self._own.are_hidden and parameter.grad is not None
             if (is_hidden or (keys and not rule.holds(live))) and not rule.leaves_update_alone(live):
                 where = "in an optimizer inside it" if is_hidden else f"{listed(keys)} in its state"
                 live.warn("own copy", _OWN_COPY.format(optimizer=type(optimizer).__name__, where=where))
@@ -131,7 +135,7 @@ class Updates:
 
     def _held(self, live: LiveRule[UpdateRule], parameter: Tensor, optimizer: Any) -> dict[str, Tensor]:
         """The optimizer's own copies of a parameter, where they must be held with it."""
-        keys = self._own.keys(optimizer) if self._own and live.rule.holds(live) else []
+        keys = self._own.keys(optimizer) if live.rule.holds(live) else []
         state = optimizer.state.get(parameter, {}) if keys else {}
         return {key: state[key] for key in keys if key in state}
 

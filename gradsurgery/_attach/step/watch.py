@@ -14,7 +14,6 @@ from gradsurgery._attach.step.hooks import Closure, StepHooks, core_of, running_
 from gradsurgery._attach.step.updates import OwnCopies, Updates, is_from_torch
 from gradsurgery._measure.meter import Measurement
 from gradsurgery._torch.backward import NO_BACKWARD
-from gradsurgery._torch.optimizers import has_hook_tables
 
 
 class Listener(Protocol):
@@ -56,7 +55,7 @@ class OptimizerWatch:
         self._core = self._outer = weakref.ref(core)
         self.hooks = [StepHooks(core, _CoreMoments(self))]
         self.wrap_in(optimizer)
-        self.own_copies = OwnCopies()
+        self.own_copies, self.wrapper_copies = OwnCopies(), OwnCopies()
         self.is_running = False  # Still true at the start of a step if the last one raised.
         self.has_hooks_after_ours = False
         self.is_ruled = self.is_final = self.has_stepped = False  # How far the present gradients have come.
@@ -81,10 +80,9 @@ class OptimizerWatch:
         return self.outer is not self.core
 
     @property
-    def is_thinly_wrapped(self) -> bool:
-        """Whether the wrapper is no optimizer of its own, with state that could move the weights."""
-        outer = self.outer
-        return not has_hook_tables(outer) and getattr(outer, "state", None) is getattr(self.core, "state", None)
+    def is_only_passed_on(self) -> bool:
+        """Whether the wrapper is a framework's, which is known to leave the weights alone."""
+        return type(self.outer).step.__module__.startswith(("lightning", "pytorch_lightning", "accelerate."))
 
     def wrap_in(self, optimizer: Any) -> None:
         if optimizer is not self.core and optimizer is not self.outer:

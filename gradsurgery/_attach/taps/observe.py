@@ -13,24 +13,30 @@ from gradsurgery._attach.probes import Probe, send_to_probe
 from gradsurgery._attach.taps.passing import output_with, passed_containers
 from gradsurgery._attach.taps.tap import Call
 from gradsurgery._autograd.cut import share_attributes
-from gradsurgery._autograd.graph import history
+from gradsurgery._autograd.graph import edges, history, identity, nodes_of_running_backward
 from gradsurgery._autograd.saved.geometry import Geometry
 from gradsurgery._calls import containers
 from gradsurgery._calls.arguments import Args, Kwargs
-from gradsurgery._torch.backward import backward_id
+from gradsurgery._torch.backward import backward_id, is_asked_for
 from gradsurgery._torch.compiler import is_traced
 from gradsurgery._torch.modes import is_transformed
 from gradsurgery._torch.nodes import next_sequence_number, sequence_number
 from gradsurgery._torch.transforms import levels_of
 from gradsurgery._torch.versions import base_of, version, version_watcher
 
+_ASKED_FOR = (
+    "log.activations: {!r} returns its input, and `autograd.grad` was asked for that output. "
+    "In this step it missed the input's other users. From now on it does not, and the log counts them too. "
+    "Remove the module from `activations`."
+)
 Look = Callable[[Tensor], object]
 
 
 class Observe:
     """Probes the gradient of a call's outputs. It lies inside the output rules, so the gradient has passed them."""
 
-    def __init__(self, context: Context, probe: Probe, *, is_cut_next: bool) -> None:
+    def __init__(self, context: Context, probe: Probe, name: str, *, is_cut_next: bool) -> None:
+        self._name, self._may_alias = name, True
         self._context, self._probe, self._is_cut_next = context, probe, is_cut_next
 
     def __call__(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
@@ -54,11 +60,24 @@ class Observe:
                     known = [watch_in_graph(tensor, self._probe.token, self._is_cut_next, is_input)]
                 else:
                     is_older = not tensor.is_leaf and sequence_number(history(tensor)) < since
+                    is_older &= self._may_alias
                     known = [_watch(tensor, self._probe, self._is_cut_next, is_older)]
+                    if is_older and known[0] is not tensor:
+                        edge = identity(history(tensor)), tensor.output_nr
+                        known[0].register_hook(functools.partial(self._check_alias, id(known[0]), *edge))
                 seen.append((tensor, known[0]))
             if known and known[0] is not tensor:
                 changes.append((path, known[0]))
         return output_with(output, changes, passed)
+
+    def _check_alias(self, alias: int, maker: object, output: int, grad: Tensor) -> None:
+        """A pass that asks for the alias's own gradient misses the input's other users, so then we have to go."""
+        if not (self._may_alias and is_asked_for(alias)):
+            return
+        read = (edge for node in nodes_of_running_backward() for edge in edges(node) if edge[0] is not None)
+        if sum(identity(node) is maker and position == output for node, position in read) > 1:
+            self._may_alias = False
+            self._context.warn((self._name, "alias"), _ASKED_FOR.format(self._name))
 
 
 def watch_in_graph(tensor: Tensor, token: Tensor, is_cut_next: bool, is_older: bool) -> Tensor:

@@ -28,6 +28,10 @@ from gradsurgery._plan.index import Entry
 
 Maker = Callable[[list[LiveSite[Any]]], Wrapper]  # Gets its sites on one call, in the order of the file.
 
+_PER_SAMPLE = (
+    "this layer's per-sample gradients, as Opacus takes them, come from a backward hook that runs before the rule. "
+    "Put the rule on the `input` of the next module, or on a module around this one."
+)
 _DISPLACED = (
     "other code replaced the module's `{}`, and calls went past the rule for up to one batch. It acts again from here "
     "on. Make such changes before the rules are attached."
@@ -73,7 +77,7 @@ class _Wanted:
     """What is asked of one call: a module's own, a method's, or an op's inside either."""
 
     placed: list[tuple[Stage, Maker, AnySite | None]] = field(default_factory=list)
-    observer: Probe | None = None
+    observer: tuple[Probe, str] | None = None  # With the name of its module.
 
     @property
     def sites(self) -> list[AnySite]:
@@ -98,12 +102,15 @@ class Wiring:
         self._patches, self._guard = Patches(), RegionGuard()
         self._taps: dict[Tap, list[AnySite]] = {}
         self._method_taps: list[Tap] = []
+        self._before_own_weights: list[tuple[AnySite, Tensor]] = []  # Sites that a module's own gradient depends on.
 
     # For the kinds
 
     def place(self, site: AnySite, stage: Stage, make: Maker) -> None:
         planned = site.planned
         self._wanted_of(planned.entry, planned.method, planned.op).placed.append((stage, make, site))
+        if planned.is_whole_module and site.rule.changes_graph:
+            self._before_own_weights += [(site, weight) for weight in planned.module.parameters(recurse=False)][:1]
         if site.rule.changes_values:
             self._leave_fast_paths(planned.entry)
 
@@ -128,7 +135,7 @@ class Wiring:
         if self._wanted:
             self.place_without_site(index.root, Stage.MODEL, lambda _: self._around_model)
         for entry, probe in observers.items():
-            self._wanted_of(entry).observer = probe
+            self._wanted_of(entry).observer = probe, entry.name
         if not self._wanted:
             return
         tracing.prepare()
@@ -149,6 +156,7 @@ class Wiring:
 
     def audit(self) -> None:
         """Put back the taps that others have displaced, and warn where calls went past one meanwhile."""
+        self._refuse_per_sample_gradients()
         for tap, sites in self._taps.items():
             for site in sites if tap.audit() else ():
                 site.warn("displaced", _DISPLACED.format(tap.name))
@@ -175,6 +183,11 @@ class Wiring:
     def end_batch(self) -> None:
         for follower in self._followers.values():
             follower.end_batch()
+
+    def _refuse_per_sample_gradients(self) -> None:
+        for site, weight in self._before_own_weights:
+            if "grad_sample" in vars(weight):
+                raise site.error(_PER_SAMPLE)
 
     def _wanted_of(self, entry: Entry, method: str | None = None, op: str | None = None) -> _Wanted:
         return self._wanted.setdefault((id(entry.member), method, op), _Wanted())
@@ -208,7 +221,7 @@ class Wiring:
         staged = [(stage, make(sites)) for (stage, make), sites in sharing.items()]
         if wanted.observer is not None:
             is_cut_next = any(stage is Stage.OUTPUT_RULES for stage, _ in staged)
-            staged.append((Stage.OBSERVE, Observe(self.context, wanted.observer, is_cut_next=is_cut_next)))
+            staged.append((Stage.OBSERVE, Observe(self.context, *wanted.observer, is_cut_next=is_cut_next)))
         wrappers = [
             *tracing.graph_breaker([site for site in wanted.sites if site.planned.op is None]),
             *self._guard.wrappers(wanted.sites),
@@ -217,8 +230,10 @@ class Wiring:
         return [ops.hide, *wrappers, ops.reveal] if self._has_ops and wrappers else wrappers
 
     def _around_model(self, call: Call, args: Args, kwargs: Kwargs) -> Any:
-        for tap in () if is_compiling() else self._method_taps:
-            tap.repair()
+        if not is_compiling():
+            self._refuse_per_sample_gradients()
+            for tap in self._method_taps:
+                tap.repair()
         output = call(args, kwargs)
         if not is_compiling() and torch.is_grad_enabled():
             self.model_ran = True
