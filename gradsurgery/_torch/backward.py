@@ -26,12 +26,10 @@ def _running_backwards() -> list[FrameType]:
 
     A device's nodes run on a thread that Python did not start. Then the frames of all threads are asked.
     """
-    stacks = sys._current_frames()
-    own = [stacks.pop(threading.get_ident())]
-    is_device_thread = isinstance(threading.current_thread(), threading._DummyThread)
-    frames = (
-        frame for top in [*own, *stacks.values()][: None if is_device_thread else 1] for frame, _ in walk_stack(top)
-    )
+    tops = [sys._getframe(1)]  # Never this frame: a cycle would keep the callers' tensors until the next collection.
+    if isinstance(threading.current_thread(), threading._DummyThread):
+        tops += [top for thread, top in sys._current_frames().items() if thread != threading.get_ident()]
+    frames = (frame for top in tops for frame, _ in walk_stack(top))
     return [frame for frame in frames if frame.f_code is torch.autograd.graph._engine_run_backward.__code__]
 
 

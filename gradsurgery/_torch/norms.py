@@ -17,7 +17,7 @@ _KIND = operator.attrgetter("__class__", "layout", "device", "dtype")
 
 def elements(tensor: Tensor) -> Tensor:
     """The stored elements on this rank, as a dense tensor."""
-    if type(tensor) is Tensor and tensor.layout is torch.strided:
+    if type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested:
         return tensor
     tensor = shards.local(tensor)
     if tensor.is_sparse:

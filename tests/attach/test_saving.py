@@ -317,7 +317,7 @@ def test_double_backward():
 
     model, x = chain(64), torch.randn(32, 64, requires_grad=True)
     exact = penalty_gradients()
-    with saving(model, ("module", ".", "int8")):
+    with attach(model, one_rule(kind="replace_saved", module=".", with_="int8", passes="all")):
         assert 0 < relative_error(penalty_gradients(), exact) < 0.04
 
 

@@ -106,3 +106,13 @@ def test_what_cannot_act_on_a_sparse_activation_says_so(keys):
     model, x = nn.Sequential(Calling(lambda x: x * 2)), torch.eye(2).to_sparse_csr().requires_grad_()
     with pytest.raises(RuleError, match="sparse gradient"), attach(model, one_rule(**keys)):
         model(x).backward(x.detach())
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_the_older_nested_layout_is_logged():
+    model, x = nn.Sequential(nn.ReLU()), nn.Parameter(torch.ones(4, 4))
+    optimizer = torch.optim.SGD([x])
+    with attach(model, {"log": {"every_n_steps": 1, "activations": "0"}}, optimizer=optimizer) as surgery:
+        torch.cat(model(torch.nested.as_nested_tensor([x[:1], x[1:]])).unbind()).sum().backward()
+        optimizer.step()
+    assert surgery.metrics["activation_grad_norm/0"] == 4

@@ -40,7 +40,7 @@ ANY_RULE = "kind enabled from_step until_step exclude type"
         ("transfer", "module source target pick method op through args"),
         ("replace_saved", "module input output pick method op with args"),
         ("function", "module method op with parameters args"),
-        ("clip", "parameter input output pick method op norm value adaptive dim percentile nonfinite"),
+        ("clip", "parameter input output pick method op norm value adaptive dim percentile nonfinite optimizers"),
         ("scale_update", "parameter slice factor"),
         ("freeze", "parameter slice"),
         ("transform", "parameter input output pick method op with args"),
@@ -48,7 +48,8 @@ ANY_RULE = "kind enabled from_step until_step exclude type"
     ],
 )
 def test_a_kind_is_offered_only_the_keys_that_it_takes(kind, keys):
-    assert set(SCHEMA["definitions"][kind]["properties"]) == set(f"{ANY_RULE} {keys}".split())
+    passes = "" if keys.startswith("parameter slice") else "passes"
+    assert set(SCHEMA["definitions"][kind]["properties"]) == set(f"{ANY_RULE} {keys} {passes}".split())
 
 
 def test_it_accepts_the_projects_own_files():

@@ -104,7 +104,8 @@ class PairTransfer(Grafter, Follower):
     def _take(self) -> Source:
         slot = self._thread.slot
         source = slot.from_model_call if slot.from_model_call is not None else slot.from_elsewhere
-        slot.was_taken = True
+        if not is_compiling():  # In a checkpoint, the compiler allows no such change.
+            slot.was_taken = True
         if not is_compiling() and source is not None and source.backward != backward_id():
             source = None
         if source is None:
